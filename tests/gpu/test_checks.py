@@ -1,13 +1,10 @@
-"""%convcheck on a real GPU."""
+"""The set-up check on a real GPU."""
 
-import subprocess
-import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support import fake_gpu
-from support.kernel import TESTS, kernel_env, widget_of
+from support.kernel import widget_of
 from support.results import save
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(600)]
@@ -93,41 +90,3 @@ def test_a_live_card_does_not_slow_training(start_kernel):
         seconds[sight].append(timed(kernel, loop))
     assert "Now" in kernel.widgets[widget]["memory"]
     save("checks.md", f"3000 steps without and with a live card: {seconds}\n", "a")
-
-
-def test_the_suggested_batches_run(start_kernel, tmp_path):
-    env = {"CUDA_VISIBLE_DEVICES": "0", FRACTION: "0.1"}  # so that the trials fit side by side
-    kernels = {name: start_kernel(**env) for name in ("resnet50", "unet3d")}
-    requests = {name: kernels[name].start(f"{training(name)}\n%convcheck step(state, batch)") for name in kernels}
-
-    def runs(name, size):
-        command = [sys.executable, TESTS / "support/models.py", name, str(size)]
-        result = subprocess.run(command, env=kernel_env(tmp_path, **env), capture_output=True, text=True, timeout=300)
-        assert result.returncode == 0 or "RESOURCE_EXHAUSTED" in result.stderr, result.stderr[-2000:]
-        save("checks.md", f"{name} at {size}: {'runs' if result.returncode == 0 else 'fails'}\n", "a")
-        return result.returncode == 0
-
-    with ThreadPoolExecutor(8) as pool:
-        trials = {}
-        for name in reversed(kernels):
-            assert kernels[name].finish(requests[name], 400).status == "ok"
-            plan = kernels[name].report()["plan"]
-            save("checks.md", f"{name}: {plan}\n", "a")
-            kernels[name].manager.shutdown_kernel(now=True)
-            sizes = (round(plan["batch"]["largest"] * factor) for factor in (1, 1.25, 1.55))
-            trials[name] = [pool.submit(runs, name, size) for size in sizes]
-        assert [outcomes[0].result() for outcomes in trials.values()] == [True, True]
-
-
-def test_checking_against_the_first_call(start_kernel):
-    kernel = start_kernel(CUDA_VISIBLE_DEVICES="0")
-    kernel.ok(training("resnet50"))
-    check = timed(kernel, "%convcheck step(state, batch)")
-    assert kernel.report()["status"] == "ok"
-    first_call = timed(kernel, "jax.block_until_ready(step(state, batch));")
-    save("checks.md", f"ResNet-50: check {check:.1f} s, first call {first_call:.1f} s\n", "a")
-
-
-def training(name):
-    size = {"resnet50": 32, "unet3d": 4}[name]
-    return f"from support.models import *\nstep, state, batch = training({name!r}, {size})"

@@ -76,6 +76,23 @@ def test_the_largest_batch_fits_and_is_near_the_limit(kernel):
     assert kernel.value(f"planned({largest})") <= available < kernel.value(f"planned({int(largest * 1.2) + 1})")
 
 
+def test_the_card_shows_what_is_known_and_an_interrupt_keeps_it(kernel):
+    kernel.ok(
+        "import time\ndef slow_at(sizes):\n    def call(w, x):\n"
+        "        time.sleep(60 * (len(x) in sizes))\n        return conv(x, w)\n    return call"
+    )
+    for sizes, summary in (("[16]", "Whether it fits is not known"), ("range(33, 2**20)", "It fits")):
+        request = kernel.start(f"%convcheck slow_at({sizes})(params['a'], images)")
+        cell = kernel.cells[request]
+        kernel.until(lambda cell=cell, summary=summary: any(summary in card for card in cell.cards))
+        assert "All 1 conv" in cell.cards[0]
+        kernel.manager.interrupt_kernel()
+        assert kernel.finish(request).reply["ename"] == "KeyboardInterrupt"
+        (card,) = cell.cards
+        assert (summary in card, "The check was interrupted" in card, "…" in card) == (True, True, False)
+        assert len(kernel.report()["convs"]) == 1
+
+
 def test_a_size_that_cannot_be_planned_keeps_what_was(kernel):
     kernel.ok("def capped(w, x):\n    assert len(x) <= 32, 'too many'\n    return conv(x, w)")
     batch = check(kernel, "capped(params['a'], images)")["plan"]["batch"]

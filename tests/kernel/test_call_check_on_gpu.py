@@ -46,6 +46,7 @@ def test_a_call_fits_then_needs_a_larger_pool_then_does_not_fit(kernel):
     larger = int(largest * 1.15)
     report = check(kernel, larger)
     assert (report["cause"], report["fixes"][0]["id"]) == ("pool-too-small", "larger-pool")
+    assert report["findings"][0]["summary"].startswith("It may not fit")  # XLA's own plan does
     kernel.fix("larger-pool")
     kernel.ok(STEP)
     assert check(kernel, larger)["status"] == "ok"

@@ -54,9 +54,14 @@ class UNet3D(nn.Module):
 MODELS = {"resnet50": (ResNet50(), (224, 224, 3), ()), "unet3d": (UNet3D(), (64, 64, 64, 1), (64, 64, 64))}
 
 
+def host_batch(name, size):
+    _, image, label = MODELS[name]
+    return {"image": np.ones((size, *image), "f4"), "label": np.zeros((size, *label), "i4")}
+
+
 def training(name, size):
     """(step, state, batch). The state is made on the host, so that nothing else is compiled."""
-    model, image, label = MODELS[name]
+    model, image, _ = MODELS[name]
     optimiser = optax.adam(1e-3)
 
     def initial():
@@ -74,8 +79,7 @@ def training(name, size):
         return {"variables": stats | {"params": optax.apply_updates(params, updates)}, "opt_state": opt_state}
 
     state = jax.tree.map(lambda s: np.full(s.shape, 0.01, s.dtype), jax.eval_shape(initial))
-    batch = {"image": np.ones((size, *image), "f4"), "label": np.zeros((size, *label), "i4")}
-    return jax.jit(step, donate_argnums=0), *jax.device_put((state, batch))
+    return jax.jit(step, donate_argnums=0), *jax.device_put((state, host_batch(name, size)))
 
 
 if __name__ == "__main__":

@@ -136,6 +136,11 @@ class Budget:
         return max(self.least_need, self.peak + self.request)
 
     @property
+    def need_in_words(self) -> str:
+        """A forecast's need includes an estimate of cuDNN's scratch space."""
+        return f"{'about' if self.shortage.forecast else 'at least'} {size(self.need)}"
+
+    @property
     def recovers(self) -> bool:
         """Whether JAX can use memory that is freed now, with no restart."""
         env, version = self.evidence.env, numbers(self.evidence.jax_version)

@@ -35,7 +35,7 @@ def diagnose(evidence: Evidence) -> Finding | None:
     if conv and conv.bytes > memory.usable and len(evidence.gpus_in_use) < 2:
         what = f"{conv.layer or 'One conv'} needs {size(conv.bytes)} by itself"
     else:
-        what = f"The job needs at least {size(memory.need)}"
+        what = f"The job needs {memory.need_in_words}"
     summary = f"{what}, and the GPU has {size(memory.usable)}. No setting can make it fit."
     return _too_big(memory, summary, memory.need)
 

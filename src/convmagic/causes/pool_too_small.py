@@ -18,7 +18,7 @@ def diagnose(evidence: Evidence) -> Finding | None:
         return None
     return Finding(
         CAUSE,
-        f"The job needs at least {size(memory.need)}, but JAX's pool stops at {size(memory.limit)}. "
+        f"The job needs {memory.need_in_words}, but JAX's pool stops at {size(memory.limit)}. "
         f"The GPU has another {size(memory.pool + memory.free - memory.limit)}.",
         memory.facts(),
         (

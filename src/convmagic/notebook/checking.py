@@ -4,6 +4,7 @@ import ast
 import contextlib
 import io
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from IPython.core.error import UsageError
@@ -15,9 +16,11 @@ from convmagic.planning import protection, setup_check
 from convmagic.planning.only_jax import NotJaxError
 from convmagic.probes import arrays, frameworks
 from convmagic.probes.guard import attempt
+from convmagic.report import Report
 
 if TYPE_CHECKING:
     from convmagic.notebook.extension import Extension
+    from convmagic.planning.tracing import Call
 
 _EXAMPLE = "type a call, such as %convcheck train_step(state, batch)"
 
@@ -42,24 +45,36 @@ def check_call(extension: "Extension", text: str, batch_option: str | None) -> N
         from convmagic.planning.call_check import check_call
         from convmagic.planning.tracing import Call
 
+        def keep(evidence: Evidence) -> None:
+            progress.beneath = attempt(_call_report, shell, call, evidence)
+
         progress.text("Tracing the call…")
         try:
             function, args, kwargs = _evaluate(node, shell.user_ns)
             with contextlib.redirect_stdout(io.StringIO()):  # the body's prints would show tracers, many times over
                 call = Call(function, args, kwargs, shell.user_ns)
-                evidence = check_call(call, text, batch_option, lambda: _static_evidence(extension), progress.text)
+                read = partial(_static_evidence, extension)
+                evidence = check_call(call, text, batch_option, read, progress.text, keep)
+        except KeyboardInterrupt:
+            if known := progress.beneath:
+                desk.show(replace(known, notes=(*known.notes, "The check was interrupted.")), slot=progress)
+            raise
         except Exception as error:
             spoiled = attempt(protection.names_with_tracers, shell.user_ns)
             raise UsageError(" ".join([_one_line(error), *_leaks(spoiled)])) from None
         if extension.log:
             extension.log.hand_to_card()  # what XLA says of the oversized plans is no news
-        cells = Cells(shell)
-        convs = tuple(replace(conv, stack=cells.user_places(conv.stack)) for conv in evidence.convs)
-        holders = attempt(arrays.find_holders, shell, evidence.gpu.ordinal) if evidence.gpu else None
-        arguments = {leaf.argument for leaf in call.leaves}
-        others = tuple(holder for holder in holders or () if holder.name not in arguments)
-        gaps = (*evidence.gaps, *_leaks(call.spoiled))
-        desk.show(causes.diagnose(replace(evidence, convs=convs, holders=others, gaps=gaps)), slot=progress)
+        desk.show(_call_report(shell, call, evidence), slot=progress)
+
+
+def _call_report(shell: Any, call: "Call", evidence: Evidence) -> Report:
+    cells = Cells(shell)
+    convs = tuple(replace(conv, stack=cells.user_places(conv.stack)) for conv in evidence.convs)
+    holders = attempt(arrays.find_holders, shell, evidence.gpu.ordinal) if evidence.gpu else None
+    arguments = {leaf.argument for leaf in call.leaves}
+    others = tuple(holder for holder in holders or () if holder.name not in arguments)
+    gaps = (*evidence.gaps, *_leaks(call.spoiled))
+    return causes.diagnose(replace(evidence, convs=convs, holders=others, gaps=gaps))
 
 
 def _leaks(names: list[str] | None) -> list[str]:

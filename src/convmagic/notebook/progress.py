@@ -6,6 +6,7 @@ from typing import Any
 
 from convmagic.report import Report
 from convmagic.views.card import saved_card
+from convmagic.views.markup import tag
 from convmagic.views.text import report_text
 
 
@@ -15,6 +16,7 @@ class Slot:
         self._publisher = publisher
         self._id: str | None = None
         self._final = False
+        self.beneath: Report | None = None  # what is known so far, shown under each text
 
     def __enter__(self) -> "Slot":
         return self
@@ -24,10 +26,13 @@ class Slot:
             self._publish({"text/plain": "", "text/html": ""})
 
     def text(self, text: str) -> None:
-        if self._publisher:
-            self._publish({"text/plain": text})
-        else:
+        if not self._publisher:
             print(text, file=sys.stderr)
+        elif self.beneath:
+            html = f"{tag('p', text, role='status')}{saved_card(self.beneath)}"
+            self._publish({"text/plain": f"{text}\n\n{report_text(self.beneath)}", "text/html": html})
+        else:
+            self._publish({"text/plain": text})
 
     def report(self, report: Report) -> None:
         if self._publisher:

@@ -5,8 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from convmagic.evidence import Batch
+from convmagic.planning import memory_plan
 from convmagic.planning.batch_axis import BatchAxis
 from convmagic.planning.needs import Need, Planner
+from convmagic.planning.recomputation import Stretch, stretch
 from convmagic.planning.tracing import Call, Trace, describe_error
 
 _MOST = 2**20
@@ -31,18 +33,21 @@ class BatchSearch:
     def _own_count(self) -> int:
         return self.axis.length // self.axis.shards // self.multiple
 
-    def run(self, trace: Trace, own: Need) -> Batch | None:
-        """None if the axis turns out not to be the batch."""
+    def run(self, trace: Trace, own: Need, planned: Callable[[], None]) -> Batch | None:
+        """None if the axis turns out not to be the batch. Calls `planned` once the call's own plan is in."""
         names = tuple(self.call.leaves[i].name for i in self.axis.leaves)
         batch = Batch(names, self.axis.axis, self._examples(self._own_count), self.axis.devices)
         needs: dict[int, int] = {}
         try:
-            other = self._own_count // 2 or 2
-            other_trace = self.call.trace(self._shapes(other))
-            if self._flops(other_trace) == self._flops(trace) > 0:
+            other = self.call.trace(self._shapes(self._own_count // 2 or 2))  # while the call's own plan compiles
+            if self._flops(other) == self._flops(trace) > 0:
                 return None
-            other_need = self.planner.start(other_trace)  # compiles beside the call's own plan
-            needs |= {self._own_count: own.total, other: other_need.total}
+            fixed, plans = self._fixed(own), {self._own_count: own}
+            needs |= {0: fixed, self._own_count: own.total}
+            planned()
+            if self.planner.has_whole_pool and (found := stretch(self._plan_at, plans, fixed, self.available)):
+                return replace(batch, largest=self._examples(found.largest), note=self._stretch_note(found))
+            needs |= {count: need.total for count, need in plans.items()}
             count = largest(self._need_at, needs, self.available)
             if count == 0 and 1 not in needs:
                 needs[1] = self._need_at(1)
@@ -50,11 +55,22 @@ class BatchSearch:
             image = None if count or self.multiple > 1 else self._largest_image(needs[1])
         except Exception as error:
             if self.multiple == 1 and (multiple := self._required_multiple()) > 1:
-                return replace(self, multiple=multiple).run(trace, own)
+                return replace(self, multiple=multiple).run(trace, own, planned)
             count = _largest_planned(needs, self.available)
             lead = "More may fit, but it cannot be planned" if count else "It cannot be planned at another size"
             return replace(batch, largest=self._examples(count) or None, note=f"{lead} ({describe_error(error)}).")
         return replace(batch, largest=self._examples(count), largest_image=image, note=self._note(count, bool(image)))
+
+    def _fixed(self, own: Need) -> int:
+        """The least that any batch needs: the other arguments, and their copies where they are not donated."""
+        batch = sum(self.call.leaves[i].bytes for i in self.axis.leaves)
+        copies = max(memory_plan.donation_saving(own.unit) - batch, 0)
+        return own.arguments + (copies - batch) // self.planner.mapped
+
+    def _stretch_note(self, found: Stretch) -> str:
+        note = f"Above about {self._examples(found.without_recomputing):,}, XLA may recompute activations to fit. "
+        note += "That is slower, and leaves little room for other arrays."
+        return " ".join(filter(None, [note, self._note(found.largest, False)]))
 
     def _note(self, count: int, smaller_input_fits: bool) -> str | None:
         if count == _MOST:
@@ -83,9 +99,12 @@ class BatchSearch:
     def _start(self, shapes: dict[int, tuple[int, ...]]) -> Need:
         return self.planner.start(self.call.trace(shapes))
 
+    def _plan_at(self, count: int) -> Need:
+        self.progress(f"Looking for the largest batch: planning {self._examples(count):,}…")
+        return self._start(self._shapes(count))
+
     def _need_at(self, count: int) -> int:
-        self.progress(f"Planning a batch of {self._examples(count):,}…")
-        return self._start(self._shapes(count)).total
+        return self._plan_at(count).total
 
     def _shapes(self, count: int) -> dict[int, tuple[int, ...]]:
         at, length = self.axis.axis, count * self.multiple * self.axis.shards
@@ -116,8 +135,7 @@ def largest(
 ) -> int:
     """The largest count that was planned and fits, or 0. Need grows with `count ** power`.
 
-    `needs` holds the plans made so far, and gains the new ones. XLA rematerialises near the limit,
-    so each estimate is planned in its turn.
+    `needs` holds the plans made so far, and gains the new ones. Each estimate is planned in its turn.
     """
     for _ in range(_MOST_ROUNDS):
         low = _largest_planned(needs, available)

@@ -9,7 +9,7 @@ import jax
 
 from convmagic.causes.budget import LEAST_ROOM, pool_limit
 from convmagic.causes.unsupported_conv import obstacle
-from convmagic.evidence import Evidence, Plan, Share
+from convmagic.evidence import Batch, Evidence, Plan, Share
 from convmagic.logs.matching import failing_first
 from convmagic.planning import batch_axis, jaxpr_convs, memory_plan
 from convmagic.planning.batch_axis import BatchAxis
@@ -19,12 +19,22 @@ from convmagic.planning.only_jax import NotJaxError
 from convmagic.planning.tracing import Call, Trace, describe_error
 
 _MOST_ACTIVATIONS = 5
+_WHOLE_POOL = 0.98
+_NO_AXIS = "No batch axis that the convs depend on was found. Name it with --batch NAME:AXIS."
 
 
 def check_call(
-    call: Call, text: str, batch_option: str | None, read: Callable[[], Evidence], progress: Callable[[str], None]
+    call: Call,
+    text: str,
+    batch_option: str | None,
+    read: Callable[[], Evidence],
+    progress: Callable[[str], None],
+    so_far: Callable[[Evidence], None],
 ) -> Evidence:
-    """Raises ValueError for a bad `batch_option`, and whatever the call raises while it is traced."""
+    """Each plan takes a compilation, so `so_far` is given what is known before it.
+
+    Raises ValueError for a bad `batch_option`, and whatever the call raises while it is traced.
+    """
     platform, trace = jax.default_backend(), call.trace()
     if not jaxpr_convs.inner(trace.jaxpr).eqns and not trace.stopped_at:
         raise NotJaxError("only JAX calls can be checked, and this one's Python ran without a JAX operation")
@@ -44,30 +54,39 @@ def check_call(
     if any(conv.failed for conv in convs):
         return replace(evidence, plan=_with_caveat(plan, "A conv would fail, so there is no memory plan."))
 
-    progress(f"Found {len(convs)} convs. Planning the memory…")
-    planner = Planner(platform == "gpu", axis.shards if axis and mapped == 1 else 1, mapped)
+    so_far(replace(evidence, plan=plan))
+    progress("Planning the memory…")
     held, available = _room(evidence, platform, call, mapped)
+    shards = axis.shards if axis and mapped == 1 else 1
+    planner = Planner(platform == "gpu", shards, mapped, platform == "gpu" and _is_whole_pool(evidence, available))
+    search = BatchSearch(call, planner, axis, available, progress) if axis and available is not None else None
     try:
-        plan = _with_memory(replace(plan, held=held, available=available), call, planner, trace, axis, progress)
+        plan = replace(plan, held=held, available=available)
+        plan = _with_memory(plan, planner, trace, search, lambda plan: so_far(replace(evidence, plan=plan)))
+        if plan.batch is None and (axis is None or search):
+            plan = _with_caveat(plan, _NO_AXIS)
     except Exception as error:  # the convs are worth showing without it
         plan = _with_caveat(plan, f"There is no memory plan ({describe_error(error)}).")
     return replace(evidence, plan=plan)
 
 
 def _with_memory(
-    plan: Plan, call: Call, planner: Planner, trace: Trace, axis: BatchAxis | None, progress: Callable[[str], None]
+    plan: Plan, planner: Planner, trace: Trace, search: BatchSearch | None, so_far: Callable[[Plan], None]
 ) -> Plan:
     need = planner.start(trace)
     if not need.unit.is_step:
         plan = _with_caveat(plan, "The call is not one jitted step. It is planned as one, and may need more.")
     if not planner.on_gpu:
         plan = _with_caveat(plan, "This is a plan for the CPU, against RAM. It says nothing certain about a GPU.")
-    if axis and plan.available is not None:
-        plan = replace(plan, batch=BatchSearch(call, planner, axis, plan.available, progress).run(trace, need))
-    if plan.batch is None and (axis is None or plan.available is not None):
-        plan = _with_caveat(plan, "No batch axis that the convs depend on was found. Name it with --batch NAME:AXIS.")
-    saving = memory_plan.donation_saving(need.unit) // planner.mapped
-    return replace(plan, need=need.total, planned=need.planned, donation_saving=saving * (saving > need.total / 100))
+
+    def with_need(batch: Batch | None) -> Plan:
+        total, saving = need.total, memory_plan.donation_saving(need.unit) // planner.mapped
+        if search and batch and batch.size <= (batch.largest or 0) and need.planned <= search.available:
+            total = min(total, search.available)  # XLA can recompute enough to make room for the margin
+        saving *= saving > total / 100
+        return replace(plan, need=total, planned=need.planned, donation_saving=saving, batch=batch)
+
+    return with_need(search.run(trace, need, lambda: so_far(with_need(None))) if search else None)
 
 
 def _with_caveat(plan: Plan, caveat: str) -> Plan:
@@ -101,6 +120,12 @@ def _room(evidence: Evidence, platform: str, call: Call, mapped: int) -> tuple[i
         pool = (gpu.pool and (gpu.pool.size or gpu.pool.in_use)) or 0
         ceilings.append(max(pool + gpu.free - LEAST_ROOM, pool))
     return held, None if min(ceilings) == math.inf else max(int(min(ceilings)) - held, 0)
+
+
+def _is_whole_pool(evidence: Evidence, available: int | None) -> bool:
+    gpu = next(iter(evidence.gpus_in_use or evidence.gpus), None)
+    limit = gpu and pool_limit(evidence, gpu)
+    return bool(limit and available and available >= limit * _WHOLE_POOL)
 
 
 def _activations(evidence: Evidence) -> tuple[Share, ...]:

@@ -13,6 +13,13 @@ import jax
 from convmagic.planning.jaxpr_convs import has_conv, inner, subprograms
 from convmagic.planning.tracing import Trace, device_bytes
 
+# The kernels never run, and how well they are optimised leaves the plan as it is.
+_GPU_OPTIONS = {
+    "xla_gpu_autotune_level": 0,
+    "xla_backend_optimization_level": 0,
+    "xla_gpu_disable_gpuasm_optimizations": True,
+}
+
 
 @dataclass(frozen=True)
 class Unit:
@@ -57,12 +64,12 @@ def pmap_devices(trace: Trace) -> int:
     return 1
 
 
-def start_planning(unit: Unit) -> "Future[int]":
+def start_planning(unit: Unit, on_gpu: bool) -> "Future[int]":
     """Lowers here and compiles in a thread, so that plans run side by side and an interrupt is heard."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about unusable donations, which the real call will give
         lowered = _lower(unit)
-    return _in_thread(lambda: _planned_bytes(lowered))
+    return _in_thread(lambda: _planned_bytes(lowered, _GPU_OPTIONS if on_gpu else {}))
 
 
 def donation_saving(unit: Unit) -> int:
@@ -98,8 +105,8 @@ def _lower(unit: Unit) -> Any:
     return function.lower(*unit.structs, *constants)
 
 
-def _planned_bytes(lowered: Any) -> int:
-    stats = lowered.compile({"xla_gpu_autotune_level": 0}).memory_analysis()
+def _planned_bytes(lowered: Any, options: dict[str, Any]) -> int:
+    stats = lowered.compile(options).memory_analysis()
     return int(
         stats.argument_size_in_bytes + stats.output_size_in_bytes - stats.alias_size_in_bytes + stats.temp_size_in_bytes
     )

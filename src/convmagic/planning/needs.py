@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from convmagic.planning import memory_plan
 from convmagic.planning.tracing import Trace, device_bytes
 
-# The plan is made without autotuning, so it lacks cuDNN's workspace and the layouts that tuning picks.
-_PLAN_MARGIN = 1.04
+# The plan is made without autotuning, so it lacks cuDNN's workspace and packs its buffers differently.
+PLAN_MARGIN = 1.04
 # While it tunes a conv, XLA holds its tensors, a reference result and a workspace.
-_TUNING_COPIES = 3
+TUNING_COPIES = 3
 
 
 @dataclass(frozen=True)
@@ -27,8 +27,8 @@ class Need:
 
     @property
     def total(self) -> int:
-        running = self.planned * _PLAN_MARGIN + self.largest_conv
-        return int(max(running, self.arguments + self.largest_conv * _TUNING_COPIES))
+        running = self.planned * PLAN_MARGIN + self.largest_conv
+        return int(max(running, self.arguments + self.largest_conv * TUNING_COPIES))
 
 
 @dataclass(frozen=True)
@@ -36,10 +36,11 @@ class Planner:
     on_gpu: bool
     shards: int  # of the batch, under sharding
     mapped: int  # devices under pmap
+    has_whole_pool: bool  # XLA recomputes to fit the pool, whatever else is in it
 
     def start(self, trace: Trace) -> Need:
         unit = memory_plan.find_unit(trace)
-        compiling = memory_plan.start_planning(unit)
+        compiling = memory_plan.start_planning(unit, self.on_gpu)
         found = trace.convs if self.on_gpu else []
         largest_conv = max((item.conv.bytes for item in found), default=0) // self.shards
         return Need(unit, compiling, sum(map(device_bytes, trace.structs)) // self.mapped, largest_conv)

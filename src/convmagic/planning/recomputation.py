@@ -1,0 +1,68 @@
+"""Finds a batch that fits because XLA recomputes activations when a plan nears the pool's limit.
+
+There the plan stays just under the limit while the batch grows, so it does not show the room for cuDNN's
+workspace. A larger batch that XLA can still fit does show it.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from convmagic.planning.needs import PLAN_MARGIN, TUNING_COPIES, Need
+
+# The batches to try, against the one that would fill the pool with nothing recomputed.
+_REACHES = (1.33, 1.2)
+_UNTOUCHED = 0.9  # of the pool. XLA recomputes from 0.95.
+_MOST_ROUNDS = 4
+
+
+@dataclass(frozen=True)
+class Stretch:
+    largest: int
+    without_recomputing: int
+
+
+def stretch(plan_at: Callable[[int], Need], plans: dict[int, Need], fixed: int, available: int) -> Stretch | None:
+    """`plans` holds the call's own plan, and gains those in which nothing is recomputed.
+
+    `fixed` is the part of a plan that does not grow with the batch.
+    """
+    ((own_count, own),) = plans.items()
+    if fixed >= min(own.planned, available * _UNTOUCHED):
+        return None
+    half = max(own_count * (available - fixed) // (own.planned - fixed) // 2, 1)
+    # A recomputed plan hides the growth, and so does a small one, in which the gradients take much of the room.
+    if (half < own_count and not _untouched(own, available)) or (half > own_count and own.planned < 4 * fixed):
+        plans[half] = plan_at(half)
+    reaches = list(_REACHES)
+    for _ in range(_MOST_ROUNDS):
+        basis = max((count for count, need in plans.items() if _untouched(need, available)), default=0)
+        if not reaches or not basis or plans[basis].planned <= fixed:
+            break
+        growth = (plans[basis].planned - fixed) / basis
+        probe = int((available - fixed) / growth * reaches[0])
+        plain, count = (
+            _count_within(plan, plans[basis], basis, fixed, available) for plan in (available, fixed + growth * probe)
+        )
+        if not 0 < plain < count:
+            break
+        need = plan_at(probe)
+        if _untouched(need, available):
+            plans[probe] = need
+        elif need.planned > available:
+            del reaches[0]
+        else:
+            # The growth differs a little with its basis, and a suggestion must pass its own check.
+            near = count < own_count <= count * PLAN_MARGIN and own.planned <= available
+            return Stretch(own_count if near else count, plain)
+    return None
+
+
+def _untouched(need: Need, available: int) -> bool:
+    return need.planned < available * _UNTOUCHED
+
+
+def _count_within(plan: float, need: Need, count: int, fixed: int, available: int) -> int:
+    """Scales `need`, which is for `count`, until its margins fill `plan` or its convs can only just be tuned."""
+    running = (plan - fixed * PLAN_MARGIN) / ((need.planned - fixed) * PLAN_MARGIN + need.largest_conv)
+    tuning = (available - fixed) / (max(need.arguments - fixed, 1) + need.largest_conv * TUNING_COPIES)
+    return int(count * min(running, tuning))
