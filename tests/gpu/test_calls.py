@@ -10,7 +10,7 @@ from support.results import save
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(600)]
 
-OWN_BATCH = {"resnet50": 32, "unet3d": 4}
+OWN_BATCH = {"resnet50": 32, "unet3d": 4, "plain": 32}
 CHECK = "%convcheck step(state, batch)"
 # As a data loader would: each batch is new, and is sent while the step before it still runs.
 TRAIN = """\
@@ -46,7 +46,7 @@ def suggestion_that_trains(kernel, name, gib):
     return batch["largest"]
 
 
-@pytest.mark.parametrize("name", OWN_BATCH)
+@pytest.mark.parametrize("name", ["resnet50", "unet3d"])
 def test_the_suggested_batch_against_trials(start_kernel, usable, tmp_path, name):
     env = pool_of(6, usable)
     runs = suggestion_that_trains(start_kernel(**env), name, 6)
@@ -62,9 +62,10 @@ def test_the_suggested_batch_against_trials(start_kernel, usable, tmp_path, name
             break
 
 
-@pytest.mark.parametrize("name", OWN_BATCH)
-def test_the_suggested_batch_trains_in_a_pool_like_colabs(start_kernel, usable, name):
-    assert suggestion_that_trains(start_kernel(**pool_of(11, usable)), name, 11) > OWN_BATCH[name]
+# 11 GiB is the default pool of Colab's T4, and 59 GiB that of an H100.
+@pytest.mark.parametrize(("name", "gib"), [("resnet50", 11), ("unet3d", 11), ("plain", 11), ("resnet50", 59)])
+def test_the_suggested_batch_trains(start_kernel, usable, name, gib):
+    assert suggestion_that_trains(start_kernel(**pool_of(gib, usable)), name, gib) > OWN_BATCH[name]
 
 
 def test_checking_against_the_first_call(start_kernel):

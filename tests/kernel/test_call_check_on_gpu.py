@@ -64,3 +64,19 @@ def test_a_neighbour_is_named_when_only_it_is_in_the_way(kernel, tmp_path):
     report = check(kernel, int(largest * 1.15))
     assert report["cause"] == "gpu-contention"
     assert report["findings"][0]["summary"].startswith("Another process holds 30 GiB")
+
+
+def test_a_deep_step_is_planned_past_the_limit_and_falls_back_if_nothing_is_recomputed(kernel):
+    kernel.ok(
+        "import jax.numpy as jnp\nfrom convmagic.planning.batch_search import BatchSearch\n"
+        "asked, real = [], BatchSearch._plan_at\n"
+        "BatchSearch._plan_at = lambda *args: asked.append(args[1]) or real(*args)\n"
+        "def loss(w, x):\n    for _ in range(40):\n        x = jnp.tanh(step(w, x))\n    return x.sum()\n"
+        "deep, w, x = jax.jit(jax.grad(loss)), S((1, 1, 4, 4), 'f4'), S((4, 512, 512, 4), 'f4')\njax.devices()"
+    )
+    kernel.ok("%convcheck deep(w, x)")
+    batch = kernel.report()["plan"]["batch"]
+    assert max(kernel.value("asked")) > 1.3 * batch["largest"]
+    assert batch["note"] is None
+    kernel.ok(f"%convcheck deep(w, S(({batch['largest']}, 512, 512, 4), 'f4'))")
+    assert kernel.report()["status"] == "ok"

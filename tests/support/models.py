@@ -1,4 +1,4 @@
-"""Training steps to check: ResNet-50 and a 3-D U-Net, in Flax linen with optax."""
+"""Training steps to check: ResNet-50, a 3-D U-Net and a plain stack of convs, in Flax linen with optax."""
 
 import sys
 
@@ -51,7 +51,19 @@ class UNet3D(nn.Module):
         return nn.Conv(4, (1, 1, 1))(x)
 
 
-MODELS = {"resnet50": (ResNet50(), (224, 224, 3), ()), "unet3d": (UNet3D(), (64, 64, 64, 1), (64, 64, 64))}
+class Plain(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        for _ in range(30):
+            x = nn.relu(nn.Conv(64, (3, 3))(x))
+        return nn.Dense(10)(x.mean((1, 2)))
+
+
+MODELS = {
+    "resnet50": (ResNet50(), (224, 224, 3), ()),
+    "unet3d": (UNet3D(), (64, 64, 64, 1), (64, 64, 64)),
+    "plain": (Plain(), (64, 64, 3), ()),
+}
 
 
 def host_batch(name, size):

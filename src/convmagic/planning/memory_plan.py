@@ -84,6 +84,15 @@ def donation_saving(unit: Unit) -> int:
     return saving
 
 
+def largest_array(program: Any) -> int:
+    """The bytes of the largest value that it computes, though XLA may never store that one."""
+    sizes = [0]
+    for equation in inner(program).eqns:
+        sizes += map(largest_array, subprograms(equation))
+        sizes += (device_bytes(var.aval) for var in equation.outvars if hasattr(var.aval, "dtype"))
+    return max(sizes)
+
+
 def _lower(unit: Unit) -> Any:
     from jax._src.core import eval_jaxpr  # late: if this private name moves, only the plan is lost
 

@@ -20,6 +20,7 @@ class Need:
     compiling: "Future[int]"
     arguments: int
     largest_conv: int
+    largest_array: int
 
     @property
     def planned(self) -> int:
@@ -43,4 +44,5 @@ class Planner:
         compiling = memory_plan.start_planning(unit, self.on_gpu)
         found = trace.convs if self.on_gpu else []
         largest_conv = max((item.conv.bytes for item in found), default=0) // self.shards
-        return Need(unit, compiling, sum(map(device_bytes, trace.structs)) // self.mapped, largest_conv)
+        arguments = sum(map(device_bytes, trace.structs)) // self.mapped
+        return Need(unit, compiling, arguments, largest_conv, memory_plan.largest_array(trace.jaxpr) // self.shards)

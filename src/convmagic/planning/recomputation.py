@@ -2,6 +2,9 @@
 
 There the plan stays just under the limit while the batch grows, so it does not show the room for cuDNN's
 workspace. A larger batch that XLA can still fit does show it.
+
+XLA aims at 95% of the pool, and packing the buffers can waste about one of them. So with larger arrays than the
+other 5%, whether a batch runs is chance: a 3-D U-Net failed at 0.8 of a batch that XLA could fit.
 """
 
 from collections.abc import Callable
@@ -12,6 +15,7 @@ from convmagic.planning.needs import PLAN_MARGIN, TUNING_COPIES, Need
 # The batches to try, against the one that would fill the pool with nothing recomputed.
 _REACHES = (1.33, 1.2)
 _UNTOUCHED = 0.9  # of the pool. XLA recomputes from 0.95.
+_SLACK = 0.05
 _MOST_ROUNDS = 4
 
 
@@ -43,7 +47,7 @@ def stretch(plan_at: Callable[[int], Need], plans: dict[int, Need], fixed: int, 
         plain, count = (
             _count_within(plan, plans[basis], basis, fixed, available) for plan in (available, fixed + growth * probe)
         )
-        if not 0 < plain < count:
+        if not 0 < plain < count or plans[basis].largest_array * count / basis > available * _SLACK:
             break
         need = plan_at(probe)
         if _untouched(need, available):

@@ -1,5 +1,6 @@
 """Traces a call on shapes alone, so that nothing is computed or donated."""
 
+import math
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -153,7 +154,7 @@ def device_bytes(struct: Any) -> int:
     shape = (
         sharding.shard_shape(struct.shape) if isinstance(struct, jax.ShapeDtypeStruct) and sharding else struct.shape
     )
-    return int(np.prod(shape, dtype=object)) * int(struct.dtype.itemsize)
+    return math.prod(shape) * int(struct.dtype.itemsize)
 
 
 def _is_array(value: Any) -> bool:
