@@ -4,15 +4,21 @@ MIB = 2**20
 GIB = 2**30
 
 
-def size(count: float | None) -> str:
+def size(count: float | None, finer: int = 0) -> str:
     if count is None:
         return "unknown"
     for unit in ("B", "KiB", "MiB", "GiB", "TiB", "PiB"):
         if abs(count) < 1023.5 or unit == "PiB":
             break
         count /= 1024
-    digits = 0 if count >= 100 or unit == "B" else 1
+    digits = 0 if unit == "B" else (count < 100) + finer
     return f"{count:.{digits}f}".removesuffix(".0") + f" {unit}"
+
+
+def sizes_apart(*counts: int) -> list[str]:
+    """With the digits that it takes to tell them apart, up to three more."""
+    choices = ([size(count, finer) for count in counts] for finer in range(4))
+    return max(choices, key=lambda texts: len(set(texts)))
 
 
 def plural(count: int, noun: str) -> str:

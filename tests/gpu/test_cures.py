@@ -119,6 +119,17 @@ def test_pool_too_small(scenario, usable):
     scenario.runs_at_full_speed()
 
 
+def test_batch_from_the_host(scenario, usable):
+    """The result alone fits the pool, and the batch that did not fit beside it is gone when the pool is read."""
+    kernel = scenario.start(XLA_PYTHON_CLIENT_MEM_FRACTION=f"{4 * 2**30 / usable:.6f}")
+    cell = "import jax, numpy as np\ntile = jax.jit(lambda x: jax.numpy.tile(x, 40))\n"
+    cell += "tile(np.ones(101 * 2**18, 'f4')).block_until_ready();"
+    report = scenario.fails(cell, "pool-too-small")
+    kernel.fix(report["fixes"][0]["id"])
+    kernel.ok(cell)
+    scenario.runs_at_full_speed()
+
+
 def test_fragmentation(scenario, usable):
     kernel = scenario.start(XLA_PYTHON_CLIENT_PREALLOCATE="false")
     cell = PRELUDE.format(usable=usable) + "for share in (0.12, 0.22, 0.3, 0.6):\n    block(share)"

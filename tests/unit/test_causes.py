@@ -12,7 +12,7 @@ import convmagic
 from convmagic.causes import diagnose
 from convmagic.evidence import Evidence, Gpu, Holder, Host, Pool, Process, from_json
 from convmagic.logs.reader import read_log
-from convmagic.units import GIB, MIB
+from convmagic.units import GIB, MIB, size, sizes_apart
 from convmagic.views.card import live_card, saved_card
 
 FRACTION, NEW_FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"
@@ -123,6 +123,20 @@ def test_a_full_pool(request_gib, gpu, cause):
 def test_no_larger_pool_is_offered_when_the_whole_program_would_not_fit_it():
     report = report_for(wants(3), small_gpu(in_use=10), program_bytes=8 * GIB)
     assert (report.cause, [fix.id for fix in report.fixes]) == ("out-of-memory", ["shrink"])
+
+
+def test_arguments_that_the_failure_freed_count_towards_the_need():
+    gpu = small_gpu(in_use=0.01, peak=6)
+    report = report_for(wants(11.95), gpu, program_bytes=int(11.95 * GIB), program_arguments=80 * MIB)
+    assert report.cause == "pool-too-small"
+    assert "needs at least 12.03 GiB, but JAX's pool stops at 12.00 GiB" in report.summary
+
+
+@given(st.integers(1, 2**50), st.floats(1.001, 4))
+def test_sizes_that_differ_read_differently(count, factor):
+    low, high = sizes_apart(count, int(count * factor) + 1)
+    assert low != high
+    assert sizes_apart(count, count) == [size(count)] * 2
 
 
 def test_a_fraction_would_lower_the_limit_of_a_pool_that_grows():

@@ -7,7 +7,7 @@ from typing import Literal
 from convmagic import settings
 from convmagic.causes.versions import numbers
 from convmagic.evidence import Evidence, Gpu, Holder, Signal
-from convmagic.units import GIB, MIB, plural, size
+from convmagic.units import GIB, MIB, plural, size, sizes_apart
 
 # A CUDA context with cuDNN loaded, for when the driver does not say. Measured: 563 MiB on Hopper.
 CONTEXT = 600 * MIB
@@ -120,8 +120,10 @@ class Budget:
     @property
     def least_need(self) -> int:
         """What the job needs for certain."""
+        # An argument that came from the host is freed by the failure, before the pool is read.
+        resident = max(self.in_use, self.evidence.program_arguments or 0)
         needs = [
-            self.in_use + max(self.request, self.evidence.program_bytes or 0),
+            resident + max(self.request, self.evidence.program_bytes or 0),
             self.evidence.reading("program") or 0,
         ]
         if len(self.evidence.gpus_in_use) < 2:  # sharded convs have their global shapes
@@ -135,10 +137,10 @@ class Budget:
             return self.least_need
         return max(self.least_need, self.peak + self.request)
 
-    @property
-    def need_in_words(self) -> str:
-        """A forecast's need includes an estimate of cuDNN's scratch space."""
-        return f"{'about' if self.shortage.forecast else 'at least'} {size(self.need)}"
+    def need_against(self, room: int) -> tuple[str, str]:
+        """Both in words. A forecast's need includes an estimate of cuDNN's scratch space."""
+        need, other = sizes_apart(self.need, room)
+        return f"{'about' if self.shortage.forecast else 'at least'} {need}", other
 
     @property
     def recovers(self) -> bool:

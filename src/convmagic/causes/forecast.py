@@ -7,7 +7,7 @@ from convmagic.causes import gpu_contention
 from convmagic.causes.budget import CONTEXT, LEAST_ROOM
 from convmagic.evidence import Evidence, Gpu, Plan, Pool, Signal
 from convmagic.report import Finding
-from convmagic.units import GIB, MIB, size
+from convmagic.units import GIB, MIB, size, sizes_apart
 
 _BACK_OFF = 0.9  # XLA asks for this much of a refused pool, again and again
 _SMALLEST_CONTEXT = 100 * MIB
@@ -74,7 +74,7 @@ def hedged(finding: Finding | None, plan: Plan | None) -> Finding | None:
         return finding
     if finding.cause == gpu_contention.CAUSE:  # who holds the GPU is the news
         return finding
-    lead = f"It may not fit: XLA plans {size(plan.planned)} of the {size(plan.available)} available, "
+    lead = "It may not fit: XLA plans {} of the {} available, ".format(*sizes_apart(plan.planned, plan.available))
     return replace(finding, summary=f"{lead}which leaves little room for scratch space.")
 
 
@@ -82,7 +82,7 @@ def _from_plan(evidence: Evidence) -> Evidence | None:
     plan = evidence.plan
     if plan is None or plan.need is None or plan.available is None or plan.need <= plan.available:
         return None
-    quote = f"The call needs {size(plan.need)}, and {size(plan.available)} is available to it."
+    quote = "The call needs {}, and {} is available to it.".format(*sizes_apart(plan.need, plan.available))
     gpu = next(iter(evidence.gpus_in_use or evidence.gpus), None)
     if plan.platform != "gpu" or gpu is None:
         return replace(evidence, signals=(Signal("host-full", quote, plan.need, about="forecast"),))

@@ -5,7 +5,7 @@ from convmagic.causes import remedies
 from convmagic.causes.budget import Budget, budget
 from convmagic.evidence import Evidence
 from convmagic.report import Finding, Fix
-from convmagic.units import size
+from convmagic.units import size, sizes_apart
 
 CAUSE = "fragmentation"
 
@@ -25,7 +25,8 @@ def diagnose(evidence: Evidence) -> Finding | None:
     idle, largest = memory.pool - memory.in_use, memory.gpu.pool.largest_free
     wanted = f"JAX needed {size(memory.request)} in one piece."
     if largest is not None and largest < memory.request <= idle:
-        summary = f"{wanted} Its pool had {size(idle)} free, but the largest piece was {size(largest)}."
+        request, free, piece = sizes_apart(memory.request, idle, largest)
+        summary = f"JAX needed {request} in one piece. Its pool had {free} free, but the largest piece was {piece}."
     elif memory.peak + memory.request <= memory.pool:
         summary = f"{wanted} Its pool never had less than {size(memory.pool - memory.peak)} free, but not together."
     elif memory.peak + memory.request <= min(memory.limit, memory.largest_pool):

@@ -23,7 +23,7 @@ def diagnose(evidence: Evidence) -> Finding | None:
     never_started = evidence.signal("backend-failed") is not None
     if memory.shortage.where == "pool":
         need, shortfall = memory.need, memory.need - memory.largest_pool
-        left = f"JAX needs {memory.need_in_words} and could get {size(memory.pool + memory.free)}"
+        left = "JAX needs {} and could get {}".format(*memory.need_against(memory.pool + memory.free))
         if shortfall <= 0 and memory.free < memory.request:
             shortfall = memory.request - memory.free  # the pool could not grow by a whole region
         if shortfall <= 0 or memory.hoard or memory.stale:

@@ -31,12 +31,13 @@ def diagnose(evidence: Evidence) -> Finding | None:
     if memory.need <= min(memory.limit, memory.largest_pool) and not short.forecast:
         return _from_log(evidence, short, memory.facts())  # the readings came too late to show it
 
+    need, usable = memory.need_against(memory.usable)
     conv = max((conv for conv in evidence.convs if conv.failed), key=lambda conv: conv.bytes, default=None)
     if conv and conv.bytes > memory.usable and len(evidence.gpus_in_use) < 2:
         what = f"{conv.layer or 'One conv'} needs {size(conv.bytes)} by itself"
     else:
-        what = f"The job needs {memory.need_in_words}"
-    summary = f"{what}, and the GPU has {size(memory.usable)}. No setting can make it fit."
+        what = f"The job needs {need}"
+    summary = f"{what}, and the GPU has {usable}. No setting can make it fit."
     return _too_big(memory, summary, memory.need)
 
 

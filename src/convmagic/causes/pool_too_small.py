@@ -16,9 +16,10 @@ def diagnose(evidence: Evidence) -> Finding | None:
         return None
     if not memory.limit < memory.need <= memory.largest_pool:
         return None
+    need, limit = memory.need_against(memory.limit)
     return Finding(
         CAUSE,
-        f"The job needs {memory.need_in_words}, but JAX's pool stops at {size(memory.limit)}. "
+        f"The job needs {need}, but JAX's pool stops at {limit}. "
         f"The GPU has another {size(memory.pool + memory.free - memory.limit)}.",
         memory.facts(),
         (

@@ -89,6 +89,7 @@ class Evidence:
     signals: tuple[Signal, ...] = ()
     convs: tuple[Conv, ...] = ()
     program_bytes: int | None = None  # what the failed program allocates beyond its arguments
+    program_arguments: int | None = None
     gpus: tuple[Gpu, ...] = ()
     host: Host | None = None
     holders: tuple[Holder, ...] = ()

@@ -77,7 +77,7 @@ def _with_program(evidence: Evidence, link: BaseException, request: int | None) 
         return replace(evidence, gaps=(*evidence.gaps, gap))
     logged = [conv for conv in evidence.convs if conv.failed]
     convs = tuple(matching.mark_failures(found.convs, logged)) if found.convs else evidence.convs
-    return replace(evidence, convs=convs, program_bytes=found.allocates)
+    return replace(evidence, convs=convs, program_bytes=found.allocates, program_arguments=found.arguments)
 
 
 def short_text(error: BaseException, failure: BaseException, report: Report) -> str:

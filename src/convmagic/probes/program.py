@@ -19,6 +19,7 @@ _MOST_TIES = 4
 class Program(NamedTuple):
     convs: list[Conv]
     allocates: int | None = None
+    arguments: int | None = None
 
 
 def failed_program(error: BaseException, request: int | None, on_host: bool) -> Program:
@@ -57,9 +58,9 @@ def _being_run(message: str, request: int | None, on_host: bool) -> Program | No
         module = executable.hlo_modules()[0]
         if not named or module.name == named[1]:
             text = module.to_string()
-            by_name.append((text, allocates))
+            by_name.append((text, (allocates, stats.argument_size_in_bytes)))
             if any(same_size(size, request) for size in _buffer_sizes(stats, text)):
-                by_size.append((text, allocates))
+                by_size.append(by_name[-1])
         if time.monotonic() > deadline or len(by_size) == _MOST_TIES:
             break
     matches = by_size or (by_name[:1] if named else [])
@@ -69,7 +70,7 @@ def _being_run(message: str, request: int | None, on_host: bool) -> Program | No
     convs = [conv for program in programs for conv in program]
     if len(matches) == 1 and len(convs) == 1 and convs[0].bytes * 2 >= (request or math.inf):
         convs = [replace(convs[0], failed=True)]
-    return Program(convs, min(allocates for _, allocates in matches))
+    return Program(convs, *min(sizes for _, sizes in matches))
 
 
 def recent_convs() -> list[Conv]:
