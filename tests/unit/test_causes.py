@@ -250,6 +250,7 @@ def test_any_readings_give_a_card_whose_parts_add_up(error, gpu, with_conv):
         ("contention", "gpu-contention", "stop-process"),
         ("no-context", "gpu-contention", "stop-process"),
         ("torch-cache", "gpu-contention", "empty-cache-in-code"),
+        ("torch-cache-in-place", "gpu-contention", "free-torch-cache"),
         ("pool-too-small", "pool-too-small", "larger-pool"),
         ("fragmentation", "fragmentation", "preallocate"),
         ("holes-in-the-pool", "fragmentation", "cuda-async"),

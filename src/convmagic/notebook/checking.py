@@ -58,6 +58,7 @@ def check_call(extension: "Extension", text: str, batch_option: str | None) -> N
         except KeyboardInterrupt:
             if known := progress.beneath:
                 desk.show(replace(known, notes=(*known.notes, "The check was interrupted.")), slot=progress)
+                raise KeyboardInterrupt from None  # without the pages of frames in which it waited for XLA
             raise
         except Exception as error:
             spoiled = attempt(protection.names_with_tracers, shell.user_ns)

@@ -96,6 +96,7 @@ class Extension:
                 Trace that JAX call without running it: its convs, those that would fail, its
                 memory, and the largest batch that fits. The arguments are evaluated, and may
                 be jax.ShapeDtypeStructs. This starts JAX, once the set-up has passed.
+                An interrupt keeps what was found so far.
             %convcheck --batch images,labels:0 train_step(state, images, labels)
                 The same, naming the arguments that hold the batch, and its axis.
             %convcheck --fix ID
