@@ -283,6 +283,20 @@ def test_pmap_and_sharding_give_the_batch_for_each_device(kernel):
         assert batch["largest"] == pytest.approx(2 * one, rel=0.15)
 
 
+def test_shapes_inside_shard_map_are_not_divided_again(kernel):
+    kernel.ok(
+        "from convmagic.planning import memory_plan, needs, tracing\n"
+        "try: from jax import shard_map\nexcept ImportError: from jax.experimental.shard_map import shard_map\n"
+        "P, mesh = jax.sharding.PartitionSpec, jax.sharding.Mesh(jax.devices(), 'b')\n"
+        "by_hand = shard_map(conv, mesh=mesh, in_specs=(P('b'), P()), out_specs=P('b'))\n"
+        "def sizes(f):\n"
+        "    trace = tracing.Call(jax.jit(f), {'x': images, 'w': params['a']}, {}, {}).trace()\n"
+        "    need = needs.Planner(True, 2, 1, False).start(trace)\n"
+        "    return need.planned and need.largest_conv, memory_plan.largest_array(trace.jaxpr, 2)"
+    )
+    assert kernel.value("sizes(by_hand)") == pytest.approx(kernel.value("sizes(conv)"), rel=0.001)
+
+
 @pytest.mark.slow
 def test_resnet_50(kernel):
     kernel.ok("from support.models import training\ntrain, state, batch = training('resnet50', 4)\nram(900)")

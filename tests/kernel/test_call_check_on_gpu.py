@@ -14,6 +14,14 @@ images = lambda n: S((n, 1024, 1024, 4), "f4")  # with its output, a quarter of 
 @jax.jit
 def step(w, x): return jax.lax.conv_general_dilated(x, w, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
 """
+DEEP = """\
+def loss(w, x):
+    for _ in range(40):
+        x = jax.numpy.tanh(step(w, x))
+    return x.sum()
+deep, w, x = jax.jit(jax.grad(loss)), S((1, 1, 4, 4), "f4"), S((4, 512, 512, 4), "f4")
+jax.devices()
+"""
 
 
 @pytest.fixture
@@ -40,6 +48,7 @@ def test_a_call_fits_then_needs_a_larger_pool_then_does_not_fit(kernel):
 
     too_big = check(kernel, largest * 2)
     assert too_big["cause"] == "out-of-memory"
+    assert too_big["findings"][0]["summary"].endswith("No setting can make it fit.")
     assert not any(fix["restart"] for fix in too_big["fixes"])
     assert int(too_big["fixes"][0]["title"].split()[-1]) == pytest.approx(largest, rel=0.04)
 
@@ -68,11 +77,9 @@ def test_a_neighbour_is_named_when_only_it_is_in_the_way(kernel, tmp_path):
 
 def test_a_deep_step_is_planned_past_the_limit_and_falls_back_if_nothing_is_recomputed(kernel):
     kernel.ok(
-        "import jax.numpy as jnp\nfrom convmagic.planning.batch_search import BatchSearch\n"
+        DEEP + "from convmagic.planning.batch_search import BatchSearch\n"
         "asked, real = [], BatchSearch._plan_at\n"
         "BatchSearch._plan_at = lambda *args: asked.append(args[1]) or real(*args)\n"
-        "def loss(w, x):\n    for _ in range(40):\n        x = jnp.tanh(step(w, x))\n    return x.sum()\n"
-        "deep, w, x = jax.jit(jax.grad(loss)), S((1, 1, 4, 4), 'f4'), S((4, 512, 512, 4), 'f4')\njax.devices()"
     )
     kernel.ok("%convcheck deep(w, x)")
     batch = kernel.report()["plan"]["batch"]
@@ -80,3 +87,24 @@ def test_a_deep_step_is_planned_past_the_limit_and_falls_back_if_nothing_is_reco
     assert batch["note"] is None
     kernel.ok(f"%convcheck deep(w, S(({batch['largest']}, 512, 512, 4), 'f4'))")
     assert kernel.report()["status"] == "ok"
+    kernel.ok(
+        "def capped(w, x):\n    assert len(x) <= max(asked) * 0.85\n    return deep(w, x)\n%convcheck capped(w, x)"
+    )
+    assert kernel.report()["plan"]["batch"]["largest"] == batch["largest"]
+
+
+def test_a_batch_that_fits_by_recomputing_is_never_shown_as_a_problem(kernel):
+    # The CPU's compiler does not recompute, so its plans are bent as the GPU's are in recorded/plans.json.
+    kernel.ok(
+        DEEP + "from convmagic.planning import memory_plan\nfrom convmagic.notebook.progress import Slot\n"
+        "pool, planned, text, shown = fake_gpu.USABLE * 0.75, memory_plan._planned_bytes, Slot.text, []\n"
+        "memory_plan._planned_bytes = lambda *args: int(min(n := planned(*args), max(pool * 0.98, n / 1.45)))\n"
+        "Slot.text = lambda slot, words: shown.append(slot.beneath and slot.beneath.cause) or text(slot, words)"
+    )
+    kernel.ok("%convcheck deep(w, x)")
+    batch = kernel.report()["plan"]["batch"]
+    assert "XLA may recompute" in batch["note"]
+    kernel.ok(f"%convcheck deep(w, S(({batch['largest']}, 512, 512, 4), 'f4'))")
+    report = kernel.report()
+    assert (report["status"], report["plan"]["need"]) == ("ok", report["plan"]["planned"])
+    assert kernel.value("set(shown)") == {None}

@@ -132,6 +132,11 @@ def test_arguments_that_the_failure_freed_count_towards_the_need():
     assert "needs at least 12.03 GiB, but JAX's pool stops at 12.00 GiB" in report.summary
 
 
+def test_an_argument_that_is_passed_twice_counts_once():
+    report = report_for(wants(7), small_gpu(in_use=6), program_bytes=7 * GIB, program_arguments=12 * GIB)
+    assert (report.cause, report.fixes[0].id) == ("pool-too-small", "larger-pool")
+
+
 @given(st.integers(1, 2**50), st.floats(1.001, 4))
 def test_sizes_that_differ_read_differently(count, factor):
     low, high = sizes_apart(count, int(count * factor) + 1)

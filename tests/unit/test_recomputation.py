@@ -9,6 +9,7 @@ from concurrent.futures import Future
 import numpy as np
 from support.fake_gpu import RECORDED
 
+from convmagic.planning.batch_search import largest
 from convmagic.planning.needs import Need
 from convmagic.planning.recomputation import stretch
 
@@ -25,10 +26,15 @@ def search(name, own_count, **changes):
         asked.append(count)
         planned = Future()
         planned.set_result(int(np.interp(count, counts, plans) * MIB))
-        sizes = model["state"] + model["example"] * count, model["conv"] * count, model["array"] * count
+        sizes = model["state"] + model["example"] * count, model["conv"] * count
         return Need(None, planned, *(int(size * MIB) for size in sizes))
 
-    return stretch(plan_at, {own_count: plan_at(own_count)}, model["state"] * MIB, RECORDING["pool"] * MIB), asked[1:]
+    def array_at(count):
+        assert count <= model.get("most", count), "too many"
+        return max(model["array"] * count, model.get("weight", 0)) * MIB
+
+    own = {own_count: plan_at(own_count)}
+    return stretch(plan_at, array_at, own, model["state"] * MIB, RECORDING["pool"] * MIB), asked[1:]
 
 
 def test_from_any_batch_resnet_50_gets_near_the_largest_that_ran():
@@ -52,6 +58,23 @@ def test_large_arrays_are_not_left_to_recomputing():
 def test_a_batch_that_xla_cannot_fit_is_followed_by_a_smaller_one():
     found, asked = search("unet3d", 4, array=8)
     assert (found.largest, asked) == (22, [30, 27])
+
+
+def test_a_large_weight_does_not_count_as_growing_with_the_batch():
+    assert search("resnet50", 16, weight=250) == search("resnet50", 16)
+    assert search("resnet50", 16, weight=400)[0] is None
+
+
+def test_a_step_that_refuses_the_probe_is_no_error():
+    assert 60 < search("resnet50", 32, most=80)[0].largest < 75
+    assert search("resnet50", 32, most=64)[0] is None
+
+
+def test_the_plain_search_gets_below_a_long_level_stretch():
+    def need_at(count):
+        return count if count <= 1000 else 1005 + count // 50
+
+    assert 850 <= largest(need_at, {0: 0, 1: need_at(1), 2000: need_at(2000)}, 1000) <= 1000
 
 
 def test_where_xla_recomputes_nothing_there_is_no_stretch():

@@ -61,7 +61,7 @@ def _ranked(evidence: Evidence) -> list[Finding]:
     warnings = [cause.diagnose(evidence) for cause in WARNING_CAUSES if evidence.origin != "crash"]
     failure, fallback, unknown = _failure(evidence), None, None
     if failure is None and evidence.origin == "check" and (coming := forecast.failure_to_come(evidence)):
-        failure = forecast.hedged(_failure(coming), evidence.plan)
+        failure = _failure(coming)
     if failure is None and not setup:
         fallback = library_missing.unexplained_fallback(evidence)
     # A live error is not put down to a flaw in the set-up unless its messages point there.

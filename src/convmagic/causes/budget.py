@@ -121,7 +121,8 @@ class Budget:
     def least_need(self) -> int:
         """What the job needs for certain."""
         # An argument that came from the host is freed by the failure, before the pool is read.
-        resident = max(self.in_use, self.evidence.program_arguments or 0)
+        # One that is passed twice counts twice among the arguments, but not in the peak.
+        resident = max(self.in_use, min(self.evidence.program_arguments or 0, self.peak))
         needs = [
             resident + max(self.request, self.evidence.program_bytes or 0),
             self.evidence.reading("program") or 0,
@@ -136,6 +137,17 @@ class Budget:
         if self.shortage.forecast or self.least_need > min(self.limit, self.pool + self.free):
             return self.least_need
         return max(self.least_need, self.peak + self.request)
+
+    @property
+    def doubt(self) -> str | None:
+        """The verdict on a call whose plan fits, and whose estimated scratch space only just does not."""
+        plan = self.evidence.plan
+        if not (plan and plan.planned and plan.need and plan.available):
+            return None
+        if not plan.planned <= plan.available < plan.need <= plan.available * 1.25:
+            return None
+        need, available = sizes_apart(plan.need, plan.available)
+        return f"It may not fit: with room for scratch space the call needs about {need}, and {available} is available."
 
     def need_against(self, room: int) -> tuple[str, str]:
         """Both in words. A forecast's need includes an estimate of cuDNN's scratch space."""

@@ -3,10 +3,8 @@
 from dataclasses import replace
 
 from convmagic import settings
-from convmagic.causes import gpu_contention
 from convmagic.causes.budget import CONTEXT, LEAST_ROOM
-from convmagic.evidence import Evidence, Gpu, Plan, Pool, Signal
-from convmagic.report import Finding
+from convmagic.evidence import Evidence, Gpu, Pool, Signal
 from convmagic.units import GIB, MIB, size, sizes_apart
 
 _BACK_OFF = 0.9  # XLA asks for this much of a refused pool, again and again
@@ -66,16 +64,6 @@ def failure_to_come(evidence: Evidence) -> Evidence | None:
             gpus = tuple(future if other is gpu else other for other in evidence.gpus)
             return replace(evidence, gpus=gpus, signals=(signal,))
     return None
-
-
-def hedged(finding: Finding | None, plan: Plan | None) -> Finding | None:
-    """If XLA's own plan fits, only the margin for scratch space says that the call does not."""
-    if not (finding and plan and plan.planned and plan.available and plan.planned <= plan.available):
-        return finding
-    if finding.cause == gpu_contention.CAUSE:  # who holds the GPU is the news
-        return finding
-    lead = "It may not fit: XLA plans {} of the {} available, ".format(*sizes_apart(plan.planned, plan.available))
-    return replace(finding, summary=f"{lead}which leaves little room for scratch space.")
 
 
 def _from_plan(evidence: Evidence) -> Evidence | None:

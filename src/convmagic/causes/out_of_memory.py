@@ -37,7 +37,7 @@ def diagnose(evidence: Evidence) -> Finding | None:
         what = f"{conv.layer or 'One conv'} needs {size(conv.bytes)} by itself"
     else:
         what = f"The job needs {need}"
-    summary = f"{what}, and the GPU has {usable}. No setting can make it fit."
+    summary = memory.doubt or f"{what}, and the GPU has {usable}. No setting can make it fit."
     return _too_big(memory, summary, memory.need)
 
 

@@ -19,7 +19,8 @@ def diagnose(evidence: Evidence) -> Finding | None:
     need, limit = memory.need_against(memory.limit)
     return Finding(
         CAUSE,
-        f"The job needs {need}, but JAX's pool stops at {limit}. "
+        memory.doubt
+        or f"The job needs {need}, but JAX's pool stops at {limit}. "
         f"The GPU has another {size(memory.pool + memory.free - memory.limit)}.",
         memory.facts(),
         (

@@ -48,6 +48,11 @@ def check_call(extension: "Extension", text: str, batch_option: str | None) -> N
         def keep(evidence: Evidence) -> None:
             progress.beneath = attempt(_call_report, shell, call, evidence)
 
+        def show(report: Report) -> None:
+            if extension.log:
+                extension.log.hand_to_card()  # what XLA says of the oversized plans is no news
+            desk.show(report, slot=progress)
+
         progress.text("Tracing the call…")
         try:
             function, args, kwargs = _evaluate(node, shell.user_ns)
@@ -57,15 +62,13 @@ def check_call(extension: "Extension", text: str, batch_option: str | None) -> N
                 evidence = check_call(call, text, batch_option, read, progress.text, keep)
         except KeyboardInterrupt:
             if known := progress.beneath:
-                desk.show(replace(known, notes=(*known.notes, "The check was interrupted.")), slot=progress)
+                show(replace(known, notes=(*known.notes, "The check was interrupted.")))
                 raise KeyboardInterrupt from None  # without the pages of frames in which it waited for XLA
             raise
         except Exception as error:
             spoiled = attempt(protection.names_with_tracers, shell.user_ns)
             raise UsageError(" ".join([_one_line(error), *_leaks(spoiled)])) from None
-        if extension.log:
-            extension.log.hand_to_card()  # what XLA says of the oversized plans is no news
-        desk.show(_call_report(shell, call, evidence), slot=progress)
+        show(_call_report(shell, call, evidence))
 
 
 def _call_report(shell: Any, call: "Call", evidence: Evidence) -> Report:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from convmagic.evidence import Batch
 from convmagic.planning import memory_plan
@@ -12,7 +12,7 @@ from convmagic.planning.recomputation import Stretch, stretch
 from convmagic.planning.tracing import Call, Trace, describe_error
 
 _MOST = 2**20
-_MOST_ROUNDS = 4
+_USUAL_ROUNDS, _MOST_ROUNDS = 4, 7
 _LARGEST_MULTIPLE = 256
 _CLOSE_ENOUGH = 0.96
 _SIDE_STEP = 32  # networks halve their input about five times
@@ -28,6 +28,7 @@ class BatchSearch:
     available: int
     progress: Callable[[str], None]
     multiple: int = 1
+    _traces: dict[int, Trace] = field(default_factory=dict, init=False)
 
     @property
     def _own_count(self) -> int:
@@ -39,13 +40,13 @@ class BatchSearch:
         batch = Batch(names, self.axis.axis, self._examples(self._own_count), self.axis.devices)
         needs: dict[int, int] = {}
         try:
-            other = self.call.trace(self._shapes(self._own_count // 2 or 2))  # while the call's own plan compiles
+            other = self._trace_at(self._own_count // 2 or 2)  # while the call's own plan compiles
             if self._flops(other) == self._flops(trace) > 0:
                 return None
             fixed, plans = self._fixed(own), {self._own_count: own}
             needs |= {0: fixed, self._own_count: own.total}
             planned()
-            if self.planner.has_whole_pool and (found := stretch(self._plan_at, plans, fixed, self.available)):
+            if found := self._stretch(plans, fixed):
                 return replace(batch, largest=self._examples(found.largest), note=self._stretch_note(found))
             needs |= {count: need.total for count, need in plans.items()}
             count = largest(self._need_at, needs, self.available)
@@ -66,6 +67,13 @@ class BatchSearch:
         batch = sum(self.call.leaves[i].bytes for i in self.axis.leaves)
         copies = max(memory_plan.donation_saving(own.unit) - batch, 0)
         return own.arguments + (copies - batch) // self.planner.mapped
+
+    def _stretch(self, plans: dict[int, Need], fixed: int) -> Stretch | None:
+        def array_at(count: int) -> int:
+            self._announce(count)
+            return memory_plan.largest_array(self._trace_at(count).jaxpr, self.planner.shards)
+
+        return stretch(self._plan_at, array_at, plans, fixed, self.available) if self.planner.has_whole_pool else None
 
     def _stretch_note(self, found: Stretch) -> str:
         note = f"Above about {self._examples(found.without_recomputing):,}, XLA may recompute activations to fit. "
@@ -96,12 +104,17 @@ class BatchSearch:
                 return part
         return 1
 
-    def _start(self, shapes: dict[int, tuple[int, ...]]) -> Need:
-        return self.planner.start(self.call.trace(shapes))
+    def _trace_at(self, count: int) -> Trace:
+        if count not in self._traces:
+            self._traces[count] = self.call.trace(self._shapes(count))
+        return self._traces[count]
+
+    def _announce(self, count: int) -> None:
+        self.progress(f"Looking for the largest batch: planning {self._examples(count):,}…")
 
     def _plan_at(self, count: int) -> Need:
-        self.progress(f"Looking for the largest batch: planning {self._examples(count):,}…")
-        return self._start(self._shapes(count))
+        self._announce(count)
+        return self.planner.start(self._trace_at(count))
 
     def _need_at(self, count: int) -> int:
         return self._plan_at(count).total
@@ -124,7 +137,7 @@ class BatchSearch:
             self.progress(f"Planning inputs of {'×'.join(str(scaled(n, count)) for n in sides)}…")
             # Masks and other labels of the images' size shrink with them.
             resized = {i: (*s[:start], *(scaled(n, count) for n in s[start:])) for i, s in shapes.items()}
-            return self._start(resized).total
+            return self.planner.start(self.call.trace(resized)).total
 
         count = largest(need_at, {steps: need}, self.available, power=len(sides), most=steps) if steps > 1 else 0
         return tuple(scaled(n, count) for n in sides) if count else None
@@ -137,10 +150,14 @@ def largest(
 
     `needs` holds the plans made so far, and gains the new ones. Each estimate is planned in its turn.
     """
-    for _ in range(_MOST_ROUNDS):
+    for done in range(_MOST_ROUNDS):
         low = _largest_planned(needs, available)
         high = min((count for count, need in needs.items() if need > available and count > low), default=most + 1)
         if high - low <= 1 or (low and needs[low] >= available * _CLOSE_ENOUGH):
+            break
+        # Recomputed plans grow slowly, so estimates from them can stay just too high.
+        stalled = high in needs and low < high * 0.8
+        if done >= _USUAL_ROUNDS and not stalled:
             break
         nearest = sorted(needs, key=lambda count: abs(needs[count] - available))
         a, b = (low, high) if low and high in needs else (nearest[0], nearest[1] if nearest[1:] else 0)
@@ -149,6 +166,8 @@ def largest(
             estimate = (low + high) // 2 if high in needs else low * 2
         else:
             estimate = int(max(a**power + (available * 0.99 - needs[a]) / slope, 0) ** (1 / power))
+        if stalled and done >= _USUAL_ROUNDS - 1:
+            estimate = min(estimate, int(high * 0.85))
         estimate = min(max(estimate, low + 1), high - 1)
         needs[estimate] = need_at(estimate)
     return _largest_planned(needs, available)

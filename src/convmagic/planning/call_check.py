@@ -79,14 +79,20 @@ def _with_memory(
     if not planner.on_gpu:
         plan = _with_caveat(plan, "This is a plan for the CPU, against RAM. It says nothing certain about a GPU.")
 
+    def is_tight() -> bool:
+        """Only the search can then tell whether the call fits."""
+        return planner.has_whole_pool and need.planned <= (plan.available or 0) < need.total
+
     def with_need(batch: Batch | None) -> Plan:
         total, saving = need.total, memory_plan.donation_saving(need.unit) // planner.mapped
-        if search and batch and batch.size <= (batch.largest or 0) and need.planned <= search.available:
-            total = min(total, search.available)  # XLA can recompute enough to make room for the margin
+        if is_tight() and batch and batch.size <= (batch.largest or 0):
+            total = need.planned  # XLA can recompute enough to make room for the margin
         saving *= saving > total / 100
         return replace(plan, need=total, planned=need.planned, donation_saving=saving, batch=batch)
 
-    return with_need(search.run(trace, need, lambda: so_far(with_need(None))) if search else None)
+    if search is None:
+        return with_need(None)
+    return with_need(search.run(trace, need, lambda: so_far(plan if is_tight() else with_need(None))))
 
 
 def _with_caveat(plan: Plan, caveat: str) -> Plan:

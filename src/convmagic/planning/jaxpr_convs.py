@@ -17,6 +17,7 @@ class Found:
     # Bit i is set if the operand depends on the trace's input i.
     lhs_sources: int
     rhs_sources: int
+    per_device: bool = False  # inside shard_map, shapes are those of one shard
 
 
 def find_convs(closed: Any, leaf_names: list[str]) -> list[Found]:
@@ -75,12 +76,13 @@ def _walk(jaxpr: Any, inputs: list[int], scope: str, repeats: int) -> Iterator[F
         if programs or equation.primitive.name == "conv_general_dilated":
             name = "/".join(filter(None, [scope, _scope(equation.source_info.name_stack)]))
             if not programs:
-                yield Found(_conv(equation, name, repeats, producers.get(id(equation.invars[1]))), *masks[:2])
+                yield Found(_conv(equation, name, repeats, producers.get(id(equation.invars[1]))), masks[0], masks[1])
             times = equation.params["length"] if equation.primitive.name == "scan" else 1
             if equation.params.get("differentiated") and "transpose(" not in name:
                 name += "/transpose()"
             for program in programs:
-                yield from _walk(program, masks, name, repeats * times)
+                for found in _walk(program, masks, name, repeats * times):
+                    yield replace(found, per_device=True) if equation.primitive.name == "shard_map" else found
         combined = 0
         for mask in masks:
             combined |= mask

@@ -84,12 +84,13 @@ def donation_saving(unit: Unit) -> int:
     return saving
 
 
-def largest_array(program: Any) -> int:
-    """The bytes of the largest value that it computes, though XLA may never store that one."""
+def largest_array(program: Any, shards: int) -> int:
+    """One device's bytes of the largest value that it computes, though XLA may never store that one."""
     sizes = [0]
     for equation in inner(program).eqns:
-        sizes += map(largest_array, subprograms(equation))
-        sizes += (device_bytes(var.aval) for var in equation.outvars if hasattr(var.aval, "dtype"))
+        split = 1 if equation.primitive.name == "shard_map" else shards
+        sizes += (largest_array(nested, split) for nested in subprograms(equation))
+        sizes += (device_bytes(var.aval) // shards for var in equation.outvars if hasattr(var.aval, "dtype"))
     return max(sizes)
 
 

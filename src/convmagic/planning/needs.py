@@ -20,7 +20,6 @@ class Need:
     compiling: "Future[int]"
     arguments: int
     largest_conv: int
-    largest_array: int
 
     @property
     def planned(self) -> int:
@@ -43,6 +42,6 @@ class Planner:
         unit = memory_plan.find_unit(trace)
         compiling = memory_plan.start_planning(unit, self.on_gpu)
         found = trace.convs if self.on_gpu else []
-        largest_conv = max((item.conv.bytes for item in found), default=0) // self.shards
+        largest_conv = max((item.conv.bytes // (1 if item.per_device else self.shards) for item in found), default=0)
         arguments = sum(map(device_bytes, trace.structs)) // self.mapped
-        return Need(unit, compiling, arguments, largest_conv, memory_plan.largest_array(trace.jaxpr) // self.shards)
+        return Need(unit, compiling, arguments, largest_conv)

@@ -7,6 +7,8 @@ XLA aims at 95% of the pool, and packing the buffers can waste about one of them
 other 5%, whether a batch runs is chance: a 3-D U-Net failed at 0.8 of a batch that XLA could fit.
 """
 
+import contextlib
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -25,10 +27,16 @@ class Stretch:
     without_recomputing: int
 
 
-def stretch(plan_at: Callable[[int], Need], plans: dict[int, Need], fixed: int, available: int) -> Stretch | None:
+def stretch(
+    plan_at: Callable[[int], Need],
+    array_at: Callable[[int], int],
+    plans: dict[int, Need],
+    fixed: int,
+    available: int,
+) -> Stretch | None:
     """`plans` holds the call's own plan, and gains those in which nothing is recomputed.
 
-    `fixed` is the part of a plan that does not grow with the batch.
+    `array_at` gives the largest array's bytes, and `fixed` is the part of a plan that does not grow with the batch.
     """
     ((own_count, own),) = plans.items()
     if fixed >= min(own.planned, available * _UNTOUCHED):
@@ -37,25 +45,34 @@ def stretch(plan_at: Callable[[int], Need], plans: dict[int, Need], fixed: int, 
     # A recomputed plan hides the growth, and so does a small one, in which the gradients take much of the room.
     if (half < own_count and not _untouched(own, available)) or (half > own_count and own.planned < 4 * fixed):
         plans[half] = plan_at(half)
-    reaches = list(_REACHES)
+
+    def fitting(count: int) -> Need | None:
+        with contextlib.suppress(Exception):  # the step may refuse a batch so far over the limit
+            if array_at(count) <= available * _SLACK and (need := plan_at(count)).planned <= available:
+                return need
+        return None
+
+    too_many = math.inf
     for _ in range(_MOST_ROUNDS):
         basis = max((count for count, need in plans.items() if _untouched(need, available)), default=0)
-        if not reaches or not basis or plans[basis].planned <= fixed:
+        if not basis or plans[basis].planned <= fixed:
             break
         growth = (plans[basis].planned - fixed) / basis
-        probe = int((available - fixed) / growth * reaches[0])
+        probes = [int((available - fixed) / growth * reach) for reach in _REACHES]
+        if own.planned <= available < own.total:  # it may be an earlier suggestion, which must pass its own check
+            with_margins = fixed * (PLAN_MARGIN - 1) + growth * own_count * PLAN_MARGIN + own.largest_conv
+            probes.append(min(math.ceil(with_margins / growth), probes[0]))
+        probe = max((count for count in probes if count < too_many), default=0)
         plain, count = (
             _count_within(plan, plans[basis], basis, fixed, available) for plan in (available, fixed + growth * probe)
         )
-        if not 0 < plain < count or plans[basis].largest_array * count / basis > available * _SLACK:
+        if not 0 < plain < count:
             break
-        need = plan_at(probe)
-        if _untouched(need, available):
+        if (need := fitting(probe)) is None:
+            too_many = probe
+        elif _untouched(need, available):
             plans[probe] = need
-        elif need.planned > available:
-            del reaches[0]
-        else:
-            # The growth differs a little with its basis, and a suggestion must pass its own check.
+        else:  # the growth differs a little with its basis
             near = count < own_count <= count * PLAN_MARGIN and own.planned <= available
             return Stretch(own_count if near else count, plain)
     return None

@@ -49,7 +49,7 @@ def plan_lines(plan: Plan) -> list[str]:
             f"The batch of {batch.size:,} is axis {batch.axis} of {', '.join(batch.names)}. "
             "If not, give --batch NAME:AXIS."
         )
-    if plan.planned and plan.need:
+    if plan.planned and plan.need and plan.planned < plan.need:
         lines.append(f"XLA plans {size(plan.planned)}; the rest of the {size(plan.need)} is room for scratch space.")
     if plan.held > (plan.available or 0) / 50:
         lines.append(f"The notebook's other arrays hold {size(plan.held)}.")
