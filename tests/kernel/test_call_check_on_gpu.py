@@ -108,3 +108,10 @@ def test_a_batch_that_fits_by_recomputing_is_never_shown_as_a_problem(kernel):
     report = kernel.report()
     assert (report["status"], report["plan"]["need"]) == ("ok", report["plan"]["planned"])
     assert kernel.value("set(shown)") == {None}
+
+
+def test_the_search_for_tiny_examples_stops_at_its_bound(kernel):
+    kernel.ok(DEEP)
+    kernel.ok("%convcheck deep(w, S((64, 2, 2, 4), 'f4'))")
+    batch = kernel.report()["plan"]["batch"]
+    assert (batch["largest"], batch["note"]) == (2**20, "The search stops there; more may fit.")

@@ -257,6 +257,7 @@ def test_any_readings_give_a_card_whose_parts_add_up(error, gpu, with_conv):
         ("torch-cache", "gpu-contention", "empty-cache-in-code"),
         ("torch-cache-in-place", "gpu-contention", "free-torch-cache"),
         ("pool-too-small", "pool-too-small", "larger-pool"),
+        ("batch-from-the-host", "pool-too-small", "larger-pool"),
         ("fragmentation", "fragmentation", "preallocate"),
         ("holes-in-the-pool", "fragmentation", "cuda-async"),
         ("too-big", "out-of-memory", "shrink"),

@@ -73,7 +73,10 @@ class BatchSearch:
             self._announce(count)
             return memory_plan.largest_array(self._trace_at(count).jaxpr, self.planner.shards)
 
-        return stretch(self._plan_at, array_at, plans, fixed, self.available) if self.planner.has_whole_pool else None
+        beyond_search = self._own_count * self.available > _MOST * (plans[self._own_count].planned - fixed)
+        if beyond_search or not self.planner.has_whole_pool:
+            return None
+        return stretch(self._plan_at, array_at, plans, fixed, self.available)
 
     def _stretch_note(self, found: Stretch) -> str:
         note = f"Above about {self._examples(found.without_recomputing):,}, XLA may recompute activations to fit. "
