@@ -71,7 +71,7 @@ def _from_plan(evidence: Evidence) -> Evidence | None:
     if plan is None or plan.need is None or plan.available is None or plan.need <= plan.available:
         return None
     quote = "The call needs {}, and {} is available to it.".format(*sizes_apart(plan.need, plan.available))
-    gpu = next(iter(evidence.gpus_in_use or evidence.gpus), None)
+    gpu = evidence.first_gpu
     if plan.platform != "gpu" or gpu is None:
         return replace(evidence, signals=(Signal("host-full", quote, plan.need, about="forecast"),))
     request = plan.need + plan.held - (gpu.pool.in_use if gpu.pool else 0)

@@ -137,6 +137,11 @@ class Evidence:
         return tuple(gpu for gpu in self.gpus if gpu.pool and gpu.pool.peak)
 
     @property
+    def first_gpu(self) -> Gpu | None:
+        """The one that a call is planned for."""
+        return next(iter(self.gpus_in_use or self.gpus), None)
+
+    @property
     def gpu(self) -> Gpu | None:
         """The GPU that failed: the one the messages name, else the fullest that JAX uses."""
         named = next((signal.device for signal in self.signals if signal.device is not None), None)

@@ -46,7 +46,7 @@ def check_call(extension: "Extension", text: str, batch_option: str | None) -> N
         from convmagic.planning.tracing import Call
 
         def keep(evidence: Evidence) -> None:
-            progress.beneath = attempt(_call_report, shell, call, evidence)
+            progress.beneath = attempt(_call_report, shell, evidence)
 
         def show(report: Report) -> None:
             if extension.log:
@@ -58,7 +58,7 @@ def check_call(extension: "Extension", text: str, batch_option: str | None) -> N
             function, args, kwargs = _evaluate(node, shell.user_ns)
             with contextlib.redirect_stdout(io.StringIO()):  # the body's prints would show tracers, many times over
                 call = Call(function, args, kwargs, shell.user_ns)
-                read = partial(_static_evidence, extension)
+                read = partial(_call_evidence, extension, call)
                 evidence = check_call(call, text, batch_option, read, progress.text, keep)
         except KeyboardInterrupt:
             if known := progress.beneath:
@@ -68,17 +68,22 @@ def check_call(extension: "Extension", text: str, batch_option: str | None) -> N
         except Exception as error:
             spoiled = attempt(protection.names_with_tracers, shell.user_ns)
             raise UsageError(" ".join([_one_line(error), *_leaks(spoiled)])) from None
-        show(_call_report(shell, call, evidence))
+        show(_call_report(shell, evidence))
 
 
-def _call_report(shell: Any, call: "Call", evidence: Evidence) -> Report:
-    cells = Cells(shell)
-    convs = tuple(replace(conv, stack=cells.user_places(conv.stack)) for conv in evidence.convs)
-    holders = attempt(arrays.find_holders, shell, evidence.gpu.ordinal) if evidence.gpu else None
+def _call_evidence(extension: "Extension", call: "Call") -> Evidence:
+    """The readings around a call that has been traced."""
+    evidence = _static_evidence(extension)
+    holders = attempt(arrays.find_holders, extension.shell, evidence.gpu.ordinal) if evidence.gpu else None
     arguments = {leaf.argument for leaf in call.leaves}
     others = tuple(holder for holder in holders or () if holder.name not in arguments)
-    gaps = (*evidence.gaps, *_leaks(call.spoiled))
-    return causes.diagnose(replace(evidence, convs=convs, holders=others, gaps=gaps))
+    return replace(evidence, holders=others, gaps=(*evidence.gaps, *_leaks(call.spoiled)))
+
+
+def _call_report(shell: Any, evidence: Evidence) -> Report:
+    cells = Cells(shell)
+    convs = tuple(replace(conv, stack=cells.user_places(conv.stack)) for conv in evidence.convs)
+    return causes.diagnose(replace(evidence, convs=convs))
 
 
 def _leaks(names: list[str] | None) -> list[str]:

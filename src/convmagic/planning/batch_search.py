@@ -40,7 +40,7 @@ class BatchSearch:
         batch = Batch(names, self.axis.axis, self._examples(self._own_count), self.axis.devices)
         needs: dict[int, int] = {}
         try:
-            other = self._trace_at(self._own_count // 2 or 2)  # while the call's own plan compiles
+            other = self.call.trace(self._shapes(self._own_count // 2 or 2))  # while the call's own plan compiles
             if self._flops(other) == self._flops(trace) > 0:
                 return None
             fixed, plans = self._fixed(own), {self._own_count: own}
@@ -70,7 +70,6 @@ class BatchSearch:
 
     def _stretch(self, plans: dict[int, Need], fixed: int) -> Stretch | None:
         def array_at(count: int) -> int:
-            self._announce(count)
             return memory_plan.largest_array(self._trace_at(count).jaxpr, self.planner.shards)
 
         beyond_search = self._own_count * self.available > _MOST * (plans[self._own_count].planned - fixed)
@@ -109,14 +108,11 @@ class BatchSearch:
 
     def _trace_at(self, count: int) -> Trace:
         if count not in self._traces:
+            self.progress(f"Looking for the largest batch: planning {self._examples(count):,}…")
             self._traces[count] = self.call.trace(self._shapes(count))
         return self._traces[count]
 
-    def _announce(self, count: int) -> None:
-        self.progress(f"Looking for the largest batch: planning {self._examples(count):,}…")
-
     def _plan_at(self, count: int) -> Need:
-        self._announce(count)
         return self.planner.start(self._trace_at(count))
 
     def _need_at(self, count: int) -> int:

@@ -74,6 +74,7 @@ def _with_memory(
     plan: Plan, planner: Planner, trace: Trace, search: BatchSearch | None, so_far: Callable[[Plan], None]
 ) -> Plan:
     need = planner.start(trace)
+    saving = memory_plan.donation_saving(need.unit) // planner.mapped
     if not need.unit.is_step:
         plan = _with_caveat(plan, "The call is not one jitted step. It is planned as one, and may need more.")
     if not planner.on_gpu:
@@ -81,14 +82,14 @@ def _with_memory(
 
     def is_tight() -> bool:
         """Only the search can then tell whether the call fits."""
-        return planner.has_whole_pool and need.planned <= (plan.available or 0) < need.total
+        return planner.has_whole_pool and need.is_tight(plan.available or 0)
 
     def with_need(batch: Batch | None) -> Plan:
-        total, saving = need.total, memory_plan.donation_saving(need.unit) // planner.mapped
+        total = need.total
         if is_tight() and batch and batch.size <= (batch.largest or 0):
             total = need.planned  # XLA can recompute enough to make room for the margin
-        saving *= saving > total / 100
-        return replace(plan, need=total, planned=need.planned, donation_saving=saving, batch=batch)
+        worth_naming = saving * (saving > total / 100)
+        return replace(plan, need=total, planned=need.planned, donation_saving=worth_naming, batch=batch)
 
     if search is None:
         return with_need(None)
@@ -117,7 +118,7 @@ def _room(evidence: Evidence, platform: str, call: Call, mapped: int) -> tuple[i
     if platform != "gpu":
         available = evidence.host.available if evidence.host else None
         return 0, None if available is None else available + resident
-    gpu = next(iter(evidence.gpus_in_use or evidence.gpus), None)
+    gpu = evidence.first_gpu
     if gpu is None:
         return 0, None
     held = max(gpu.pool.in_use - resident, 0) if gpu.pool else 0
@@ -129,7 +130,7 @@ def _room(evidence: Evidence, platform: str, call: Call, mapped: int) -> tuple[i
 
 
 def _is_whole_pool(evidence: Evidence, available: int | None) -> bool:
-    gpu = next(iter(evidence.gpus_in_use or evidence.gpus), None)
+    gpu = evidence.first_gpu
     limit = gpu and pool_limit(evidence, gpu)
     return bool(limit and available and available >= limit * _WHOLE_POOL)
 

@@ -65,7 +65,7 @@ def pmap_devices(trace: Trace) -> int:
 
 
 def start_planning(unit: Unit, on_gpu: bool) -> "Future[int]":
-    """Lowers here and compiles in a thread, so that plans run side by side and an interrupt is heard."""
+    """Lowers here and compiles in a thread, so that tracing goes on beside it and an interrupt is heard."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about unusable donations, which the real call will give
         lowered = _lower(unit)

@@ -30,6 +30,10 @@ class Need:
         running = self.planned * PLAN_MARGIN + self.largest_conv
         return int(max(running, self.arguments + self.largest_conv * TUNING_COPIES))
 
+    def is_tight(self, available: int) -> bool:
+        """XLA's plan fits, but not with the margins."""
+        return self.planned <= available < self.total
+
 
 @dataclass(frozen=True)
 class Planner:

@@ -59,7 +59,7 @@ def stretch(
             break
         growth = (plans[basis].planned - fixed) / basis
         probes = [int((available - fixed) / growth * reach) for reach in _REACHES]
-        if own.planned <= available < own.total:  # it may be an earlier suggestion, which must pass its own check
+        if own.is_tight(available):  # it may be an earlier suggestion, which must pass its own check
             with_margins = fixed * (PLAN_MARGIN - 1) + growth * own_count * PLAN_MARGIN + own.largest_conv
             probes.append(min(math.ceil(with_margins / growth), probes[0]))
         probe = max((count for count in probes if count < too_many), default=0)
