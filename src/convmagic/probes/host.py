@@ -8,14 +8,18 @@ from convmagic.evidence import Host
 from convmagic.probes.guard import attempt
 
 _CGROUPS = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
+# For cgroup v2 and v1: how a line of the membership starts, the folder under _CGROUPS, and the limit's file.
+_HIERARCHIES = (("0::", "", "memory.max"), (r"\d+:(?:\w+,)*memory(?:,\w+)*:", "memory", "memory.limit_in_bytes"))
 
 
 def read_host() -> Host:
     total = attempt(lambda: os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
     available = attempt(_kibibytes, "/proc/meminfo", "MemAvailable")
-    for limit, used in attempt(_cgroup_limits) or ():
-        if total and limit < total:
-            total, available = limit, min(max(limit - used, 0), available or limit)
+    # A job's steps share its limit, so the least room need not be under the lowest one.
+    if total and (limits := [(limit, used) for limit, used in attempt(_cgroup_limits) or () if limit < total]):
+        room = min(max(limit - used, 0) for limit, used in limits)
+        total, available = min(limit for limit, _ in limits), room if available is None else min(room, available)
     return Host(total, available, attempt(_kibibytes, "/proc/self/status", "VmRSS"))
 
 
@@ -26,11 +30,14 @@ def _kibibytes(path: str, key: str) -> int | None:
 
 def _cgroup_limits() -> list[tuple[int, int]]:
     """(limit, memory that cannot be reclaimed) for this process's cgroup and those above it."""
-    own = re.search(r"^0::/(.*)", Path("/proc/self/cgroup").read_text(), re.M)
-    group = Path(own[1] if own else "")
-    files = [_CGROUPS / folder / "memory.max" for folder in (group, *group.parents)]
+    membership = _MEMBERSHIP.read_text()
+    files: list[Path] = []
+    for start, mount, name in _HIERARCHIES:
+        own = re.search(rf"^{start}/(.*)", membership, re.M)
+        group = Path(own[1] if own else "")
+        files += (_CGROUPS / mount / folder / name for folder in (group, *group.parents))
     limits = []
-    for file in (*files, _CGROUPS / "memory/memory.limit_in_bytes"):
+    for file in files:
         if file.exists() and (limit := file.read_text().strip()).isdigit():
             used = re.search(r"^(?:anon|total_rss) (\d+)", file.with_name("memory.stat").read_text(), re.M)
             limits.append((int(limit), int(used[1]) if used else 0))
