@@ -1,5 +1,7 @@
 """The causes that a check finds in the installation and the settings."""
 
+import itertools
+import re
 from dataclasses import replace
 
 import pytest
@@ -15,10 +17,13 @@ PACKAGES = {"jax": "0.7.2", "jaxlib": "0.7.2", "jax-cuda12-plugin": "0.7.2", "ja
 CUDA_13 = {name.replace("12", "13"): version for name, version in PACKAGES.items()}
 T4 = Gpu(0, "Tesla T4", "GPU-0", 15 * GIB, 0, 15 * GIB, own=0, capability="7.5")
 HEALTHY = Install(PACKAGES, "0.7.2", "9.8", None, (CudnnCopy("/pip", "9.19.0", "pip"),), driver="550.54", gpu_count=1)
+ON_CPU = Trial("passed", platform="cpu")
+ON_GPU = Trial("passed", platform="gpu")
+V100 = replace(T4, name="Tesla V100", capability="7.0")
 
 
-def check(env=None, gpu=T4, overhead=None, **install):
-    trial = Trial("passed", platform="gpu", overhead=overhead)
+def check(env=None, gpu=T4, overhead=None, trial=ON_GPU, **install):
+    trial = replace(trial, overhead=overhead)
     gpus = (gpu,) if gpu else ()
     return diagnose(Evidence("check", gpus=gpus, env=env or {}, install=replace(HEALTHY, **install), trial=trial))
 
@@ -85,9 +90,8 @@ def test_the_pool_shows_a_fraction_that_came_too_late():
     [
         ({"packages": PACKAGES | {"jaxlib": "0.6.2"}}, "library-mismatch", 'pip install "jax[cuda12]==0.7.2"'),
         ({"packages": PACKAGES | {"jax-cuda12-pjrt": "0.7.1"}}, "library-mismatch", 'pip install "jax[cuda12]==0.7.2"'),
-        ({"packages": PACKAGES | CUDA_13}, "library-mismatch", "pip uninstall jax-cuda13-plugin jax-cuda13-pjrt"),
+        ({"packages": PACKAGES | CUDA_13}, "library-mismatch", "pip uninstall -y jax-cuda13-plugin jax-cuda13-pjrt"),
         ({"packages": {"jax": "0.7.2", "jaxlib": "0.7.2"}}, "library-missing", 'pip install "jax[cuda12]==0.7.2"'),
-        ({"packages": CUDA_13}, "driver", "pip uninstall jax-cuda13-plugin jax-cuda13-pjrt && pip install"),
         (
             {"cudnn_copies": (CudnnCopy("/pip", "9.5.1", "pip"),), "torch_cudnn_pin": "9.5.1.17"},
             "library-mismatch",
@@ -109,6 +113,82 @@ def test_a_broken_installation_gets_its_pip_line(install, cause, command):
 def test_an_old_gpu_under_cuda_13():
     report = check(gpu=replace(T4, capability="7.0"), packages=CUDA_13, driver="580.1")
     assert (report.cause, report.fixes[0].id) == ("unsupported-gpu", "use-cuda-12")
+
+
+def plugin(cuda, version="0.7.2"):
+    return {f"jax-cuda{cuda}-{part}": version for part in ("plugin", "pjrt")}
+
+
+def removal(cuda):
+    return f"pip uninstall -y jax-cuda{cuda}-plugin jax-cuda{cuda}-pjrt"
+
+
+TO_CUDA_12 = removal(13) + ' && pip install "jax[cuda12]==0.7.2"'
+
+
+@pytest.mark.parametrize(
+    ("gpu", "driver", "trial", "plugins", "command"),
+    [
+        (T4, "580.1", ON_GPU, plugin(12) | plugin(13), removal(12)),
+        (T4, "550.54", ON_GPU, plugin(12) | plugin(13), removal(13)),
+        (V100, "580.1", ON_GPU, plugin(12) | plugin(13), removal(13)),
+        (T4, "580.1", ON_GPU, plugin(12) | plugin(13, "0.8.0"), removal(13)),
+        (T4, "580.1", ON_GPU, plugin(12, "0.6.2") | plugin(13), removal(12)),
+        (T4, "550.54", ON_GPU, plugin(12, "0.6.2") | plugin(13), removal(12)),
+        (T4, "550.54", ON_CPU, plugin(12, "0.6.2") | plugin(13), TO_CUDA_12),
+        (V100, "580.1", ON_CPU, plugin(12, "0.6.2") | plugin(13), TO_CUDA_12),
+    ],
+)
+def test_the_plugin_to_keep_matches_jaxlib_and_suits_the_machine(gpu, driver, trial, plugins, command):
+    report = check(gpu=gpu, driver=driver, trial=trial, packages=PACKAGES | plugins)
+    assert {finding.cause for finding in report.findings} == {"library-mismatch"}
+    assert {fix.command for finding in report.findings for fix in finding.fixes} == {command}
+
+
+@pytest.mark.parametrize(
+    ("gpu", "driver", "twelve", "thirteen"),
+    list(itertools.product([T4, V100], ["550.54", "580.1"], [None, "0.6.2", "0.7.2"], [None, "0.7.2", "0.8.0"])),
+)
+def test_all_pip_lines_lead_to_one_build_that_runs_and_ask_nothing(gpu, driver, twelve, thirteen):
+    packages = {"jax": "0.7.2", "jaxlib": "0.7.2", "nvidia-cudnn-cu12": "9.5.1", "nvidia-cudnn-cu13": "9.5.1"}
+    packages |= {name: version for name, version in (plugin(12, twelve) | plugin(13, thirteen)).items() if version}
+    old_cudnn = (CudnnCopy("/pip", "9.5.1", "pip"),)
+    report = check(gpu=gpu, driver=driver, trial=ON_CPU, packages=packages, cudnn_copies=old_cudnn)
+    lines = "\n".join(fix.command or "" for finding in report.findings for fix in finding.fixes)
+    (chosen,) = set(re.findall(r"pip install \S*?cu(?:da)?(1[23])", lines))
+    assert chosen == "12" or (gpu, driver) == (T4, "580.1")
+    assert removal(chosen) not in lines
+    assert lines.count("pip uninstall") == lines.count("pip uninstall -y ")
+
+
+@pytest.mark.parametrize(
+    ("jax", "gpu", "driver", "cuda"),
+    [("0.7.2", T4, "580.1", 13), ("0.6.2", T4, "580.1", 12), ("0.7.2", V100, "580.1", 12), ("0.7.2", T4, "550.54", 12)],
+)
+def test_a_missing_plugin_follows_the_cudnn_that_is_there_if_it_can(jax, gpu, driver, cuda):
+    packages = {"jax": jax, "jaxlib": jax, "nvidia-cudnn-cu13": "9.19.0"}
+    report = check(gpu=gpu, driver=driver, trial=ON_CPU, packages=packages, jaxlib_floor=jax)
+    assert report.fixes[0].command == f'pip install "jax[cuda{cuda}]=={jax}"'
+
+
+@pytest.mark.parametrize("trial", [ON_CPU, Trial("failed", platform="gpu"), Trial("skipped")])
+def test_a_driver_that_is_too_old(trial):
+    report = check(trial=trial, packages=CUDA_13)
+    assert (report.cause, report.fixes[0].command) == ("driver", TO_CUDA_12)
+    assert [fix.id for fix in check(trial=trial, packages=CUDA_13, driver="470.1").fixes] == ["upgrade-driver"]
+
+
+@pytest.mark.parametrize(("packages", "driver"), [(CUDA_13, "550.54"), (PACKAGES, "470.1")])
+def test_an_old_driver_that_runs_jax_is_not_too_old(packages, driver):
+    assert check(packages=packages, driver=driver).status == "ok"
+    assert check(packages=packages, driver=driver, trial=Trial("skipped"), backends=("cuda",)).status == "ok"
+    assert not check(packages=packages, driver=driver, trial=Trial("running")).findings
+
+
+def test_a_gpu_too_old_for_both_builds_is_not_offered_the_other():
+    report = check(gpu=replace(T4, capability="3.7"), trial=ON_CPU, packages=CUDA_13)
+    assert "unsupported-gpu" in {finding.cause for finding in report.findings}
+    assert "use-cuda-12" not in {fix.id for finding in report.findings for fix in finding.fixes}
 
 
 def test_no_driver_is_calm_but_a_stale_one_is_not():

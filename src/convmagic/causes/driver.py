@@ -5,7 +5,6 @@ from convmagic.evidence import Evidence
 from convmagic.report import Finding, Fix
 
 CAUSE = "driver"
-_OLDEST_DRIVER = {12: 525, 13: 580}
 _RIGHTS = "Needs an administrator."
 _UPGRADE = Fix("upgrade-driver", "Upgrade the NVIDIA driver", "A newer driver runs older CUDA too.", _RIGHTS)
 _REBOOT = Fix(
@@ -53,18 +52,14 @@ def diagnose(evidence: Evidence) -> list[Finding]:
             return [Finding(CAUSE, summary, (f"NVML says: {install.driver_error}",), (fix,), topic="gpu")]
         if not install.gpu_count or not evidence.gpus:
             return []  # a machine without a GPU is no problem, and a hidden GPU is a setting
-        cuda = min(install.cuda_majors, default=None)
-        if cuda and install.driver and versions.numbers(install.driver, 1) < (_OLDEST_DRIVER[cuda],):
-            summary = f"Driver {install.driver} is too old for CUDA {cuda}, which needs {_OLDEST_DRIVER[cuda]}."
-            older = [use_cuda_12(evidence)] if cuda == 13 and versions.numbers(install.driver, 1) >= (525,) else []
+        cuda = versions.installed_cuda(evidence)
+        undecided = evidence.trial is not None and evidence.trial.outcome == "running"
+        if cuda and versions.driver_too_old(evidence, cuda) and not undecided:
+            summary = f"Driver {install.driver} is too old for CUDA {cuda}, which needs {versions.OLDEST_DRIVER[cuda]}."
+            older = () if versions.driver_too_old(evidence, 12) else versions.use_cuda_12(evidence)
             return [Finding(CAUSE, summary, fixes=(*older, _UPGRADE), topic="gpu")]
     for topic, (summary, fix) in _ADVICE.items():
         if (signal := evidence.about(topic)) and not evidence.signal("driver-full"):
             other, how = _DOUBTS.get(topic, (None, None))
             return [Finding(CAUSE, summary, (signal.cited,), (fix,), (other,) if other else (), how, "gpu")]
     return []
-
-
-def use_cuda_12(evidence: Evidence) -> Fix:
-    command = f"pip uninstall jax-cuda13-plugin jax-cuda13-pjrt && pip install {versions.jax_requirement(evidence, 12)}"
-    return versions.pip_fix("use-cuda-12", "Use JAX's CUDA 12 build", "It runs on this GPU and driver.", command)

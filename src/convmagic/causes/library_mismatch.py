@@ -30,30 +30,22 @@ def diagnose(evidence: Evidence) -> list[Finding]:
 def _packages(evidence: Evidence, install: Install) -> Iterator[Finding]:
     packages = install.packages
     jax, jaxlib = packages.get("jax"), packages.get("jaxlib")
-    has_cuda = bool(install.cuda_majors)
+    cuda, keep = versions.installed_cuda(evidence), versions.best_cuda(evidence)
+    stale = cuda and versions.stale_part(install, cuda)
     plain = versions.pip_fix("reinstall", "Install the matching jaxlib", "pip picks it.", "pip install --upgrade jax")
-    fix = versions.reinstall(evidence) if has_cuda else plain
+    fix = versions.reinstall(evidence) if cuda else plain
     if jax and jaxlib and not numbers(install.jaxlib_floor) <= numbers(jaxlib) <= numbers(jax):
         yield Finding(CAUSE, f"jax {jax} does not work with jaxlib {jaxlib}.", fixes=(fix,), topic="packages")
-    elif jaxlib:
-        for name in (f"jax-cuda{major}-{part}" for major in install.cuda_majors for part in ("plugin", "pjrt")):
-            if name in packages and numbers(packages[name]) != numbers(jaxlib):
-                summary = f"{name} is {packages[name]}, but jaxlib is {jaxlib}. They have to be the same."
-                yield Finding(CAUSE, summary, fixes=(fix,), topic="packages")
-                break
-    if len(install.cuda_majors) > 1:
-        keep, drop = (13, 12) if numbers(install.driver, 1) >= (580,) else (12, 13)
-        command = f"pip uninstall jax-cuda{drop}-plugin jax-cuda{drop}-pjrt"
+    elif stale:
+        summary = f"{stale} is {packages[stale]}, but jaxlib is {jaxlib}. They have to be the same."
+        yield Finding(CAUSE, summary, fixes=(fix,), topic="packages")
+    if len(install.cuda_majors) > 1 and (removal := versions.remove_other_plugin(evidence)):
+        command = versions.install_jax(evidence) if stale else removal
         fix = versions.pip_fix("one-plugin", f"Keep only the CUDA {keep} plugin", "JAX can use one.", command)
         yield Finding(CAUSE, "JAX's CUDA 12 and CUDA 13 plugins are both installed.", fixes=(fix,), topic="packages")
-    both = {"nvidia-cudnn-cu12", "nvidia-cudnn-cu13"} <= packages.keys()
-    if (
-        both
-        and has_cuda
-        and not (evidence.trial and evidence.trial.platform == "gpu" and evidence.trial.outcome == "passed")
-    ):
-        keep = install.cuda_majors[-1]
-        command = f"pip uninstall nvidia-cudnn-cu12 nvidia-cudnn-cu13 && pip install nvidia-cudnn-cu{keep}"
+    both = ("nvidia-cudnn-cu12", "nvidia-cudnn-cu13")
+    if cuda and packages.keys() >= set(both) and not versions.conv_passed_on_gpu(evidence):
+        command = f"{versions.uninstall(*both)} && pip install nvidia-cudnn-cu{keep}"
         fix = versions.pip_fix(
             "one-cudnn", f"Keep only cuDNN for CUDA {keep}", "PyTorch has to use the same CUDA.", command
         )
@@ -94,7 +86,7 @@ def _cudnn(evidence: Evidence, install: Install) -> Iterator[Finding]:
                 env={settings.LIBRARY_PATH: os.pathsep.join(f for f in path if f not in shadows) or None},
             )
         )
-    package = f"nvidia-cudnn-cu{install.cuda_majors[0]}"
+    package = f"nvidia-cudnn-cu{versions.best_cuda(evidence)}"
     requirement = f'"{package}>={".".join(map(str, numbers(built)))},<{numbers(built or "9")[0] + 1}"'
     if install.torch_cudnn_pin and not suits(CudnnCopy("", install.torch_cudnn_pin, "pip"), built):
         change = f"PyTorch pins cuDNN {install.torch_cudnn_pin}, so it has to move as well."

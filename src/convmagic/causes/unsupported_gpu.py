@@ -1,25 +1,20 @@
 """The build has no code for this GPU's compute capability."""
 
 from convmagic.causes import versions
-from convmagic.causes.driver import use_cuda_12
 from convmagic.evidence import Evidence
 from convmagic.report import Finding, Fix
 
 CAUSE = "unsupported-gpu"
-_OLDEST_CAPABILITY = {12: "5.2", 13: "7.5"}
 
 
 def diagnose(evidence: Evidence) -> list[Finding]:
-    cuda = min(evidence.install.cuda_majors, default=None) if evidence.install else None
-    for gpu in evidence.gpus:
-        have = versions.numbers(gpu.capability)
-        if cuda and have and have < versions.numbers(_OLDEST_CAPABILITY[cuda]):
-            summary = (
-                f"{gpu.name} has compute capability {gpu.capability}. "
-                f"JAX's CUDA {cuda} build needs {_OLDEST_CAPABILITY[cuda]}."
-            )
-            fixes = (use_cuda_12(evidence),) if have >= versions.numbers(_OLDEST_CAPABILITY[12]) else ()
-            return [Finding(CAUSE, summary, fixes=fixes, topic="gpu")]
+    cuda = versions.installed_cuda(evidence)
+    if cuda and (gpu := versions.gpu_too_old(evidence, cuda)):
+        summary = (
+            f"{gpu.name} has compute capability {gpu.capability}. "
+            f"JAX's CUDA {cuda} build needs {versions.OLDEST_CAPABILITY[cuda]}."
+        )
+        return [Finding(CAUSE, summary, fixes=versions.use_cuda_12(evidence), topic="gpu")]
     signal = evidence.signal("wrong-gpu")
     if signal is None:
         return []

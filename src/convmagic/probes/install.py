@@ -27,7 +27,7 @@ _SYSTEM_FOLDERS = ("/usr/lib/x86_64-linux-gnu", "/usr/lib/aarch64-linux-gnu", "/
 def read_install(env_at_start: Mapping[str, str] | None = None) -> Install:
     """`env_at_start` is the environment that JAX's backend started in, if someone saw it."""
     packages = {name: version for name in _PACKAGES if (version := attempt(metadata.version, name))}
-    plugin = next((name for name in packages if name.endswith("-plugin")), None)
+    plugins = [name for name in packages if name.endswith("-plugin")]
     driver = nvml.read_driver()
     backends = tuple(frameworks.jax_clients())
     read_as = {name: env_at_start.get(name) for name in settings.READ_AT_START} if env_at_start and backends else {}
@@ -37,8 +37,8 @@ def read_install(env_at_start: Mapping[str, str] | None = None) -> Install:
     return Install(
         packages=packages,
         jaxlib_floor=_requirement("jax", "jaxlib", ">="),
-        # The plugin asks for the cuDNN that it was built with.
-        cudnn_built=plugin and _requirement(plugin, "nvidia-cudnn", ">="),
+        # The plugin asks for the cuDNN that it was built with. Of two, either may be the one that starts.
+        cudnn_built=_requirement(plugins[0], "nvidia-cudnn", ">=") if len(plugins) == 1 else None,
         torch_cudnn_pin=_requirement("torch", "nvidia-cudnn", "=="),
         cudnn_copies=attempt(_cudnn_copies) or (),
         cudnn_loaded=loaded_cudnn(attempt(Path("/proc/self/maps").read_text) or ""),
@@ -80,6 +80,7 @@ def _requirement(package: str, needs: str, operator: str) -> str | None:
 
 
 def _cudnn_copies() -> tuple[CudnnCopy, ...]:
+    """pip's comes before LD_LIBRARY_PATH: the plugin's RPATH names it, and from 0.6.2 JAX also preloads it."""
     folders = [os.path.join(entry, "nvidia/cudnn/lib") for entry in sys.path if entry]
     folders += [*_library_path(), os.path.join(sys.prefix, "lib"), *_SYSTEM_FOLDERS]
     return _copies(folder for folder in folders if any(Path(folder).glob("libcudnn.so*")))
