@@ -21,6 +21,7 @@ _PACKAGES = (
     "torch",
     "tensorflow",
 )
+_FIRST_TO_PRELOAD = (0, 6, 2)
 _SYSTEM_FOLDERS = ("/usr/lib/x86_64-linux-gnu", "/usr/lib/aarch64-linux-gnu", "/usr/lib64", "/usr/local/cuda/lib64")
 
 
@@ -40,7 +41,7 @@ def read_install(env_at_start: Mapping[str, str] | None = None) -> Install:
         # The plugin asks for the cuDNN that it was built with. Of two, either may be the one that starts.
         cudnn_built=_requirement(plugins[0], "nvidia-cudnn", ">=") if len(plugins) == 1 else None,
         torch_cudnn_pin=_requirement("torch", "nvidia-cudnn", "=="),
-        cudnn_copies=attempt(_cudnn_copies) or (),
+        cudnn_copies=attempt(_cudnn_copies, plugins) or (),
         cudnn_loaded=loaded_cudnn(attempt(Path("/proc/self/maps").read_text) or ""),
         driver=driver.version,
         driver_error=driver.error,
@@ -79,9 +80,12 @@ def _requirement(package: str, needs: str, operator: str) -> str | None:
     return None
 
 
-def _cudnn_copies() -> tuple[CudnnCopy, ...]:
-    """pip's comes before LD_LIBRARY_PATH: the plugin's RPATH names it, and from 0.6.2 JAX also preloads it."""
-    folders = [os.path.join(entry, "nvidia/cudnn/lib") for entry in sys.path if entry]
+def _cudnn_copies(plugins: list[str]) -> tuple[CudnnCopy, ...]:
+    """pip's comes first: the plugin's RPATH names the copy beside it, and later versions preload any on sys.path."""
+    roots = [entry for entry in sys.path if entry]
+    if plugins and tuple(map(int, re.findall(r"\d+", metadata.version(plugins[0])))) < _FIRST_TO_PRELOAD:
+        roots = [str(metadata.distribution(plugins[0]).locate_file(""))]
+    folders = [os.path.join(root, "nvidia/cudnn/lib") for root in roots]
     folders += [*_library_path(), os.path.join(sys.prefix, "lib"), *_SYSTEM_FOLDERS]
     return _copies(folder for folder in folders if any(Path(folder).glob("libcudnn.so*")))
 
