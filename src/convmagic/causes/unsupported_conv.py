@@ -1,12 +1,13 @@
 """cuDNN or XLA cannot do this conv's dtype, rank or size."""
 
-from convmagic.causes.versions import NAMES
+from convmagic.causes.versions import NAMES, numbers
 from convmagic.evidence import Conv, Evidence, Signal
 from convmagic.report import Finding, Fix
 from convmagic.units import size
 
 CAUSE = "unsupported-conv"
 _INTEGERS = ("s", "u")
+_CUDNN_FLOAT8 = ("f8e4m3fn", "f8e5m2")
 _ON_CPU = Fix(
     "run-on-cpu",
     "Run this conv on the CPU",
@@ -27,6 +28,13 @@ _AS_REAL = Fix(
     "Four real convs.",
     code="y = conv(x.real, w.real) - conv(x.imag, w.imag) + 1j * (conv(x.real, w.imag) + conv(x.imag, w.real))",
 )
+_FLOAT_RESULT = Fix(
+    "float-result",
+    "Take the conv's result as float32",
+    "Cast it before any other use, in the same jitted function. The operands stay int8.",
+    "A sum above 16,777,216 is rounded.",
+    code='y = conv(x, w).astype("float32")  # your conv, inside jax.jit',
+)
 _CHECK_PARAMETERS = Fix(
     "check-parameters",
     "Check the conv's parameters",
@@ -41,21 +49,37 @@ _FLOAT32 = {
 }
 
 
-def obstacle(conv: Conv) -> str | None:
-    """Why this conv fails on a GPU under JAX, from its shapes alone. Each rule was seen to hold on one."""
+def obstacle(conv: Conv, evidence: Evidence | None = None) -> str | None:
+    """Why this conv fails on a GPU under JAX: on any, or on those of `evidence`."""
     dtypes = {shape.dtype for shape in (conv.result, *(conv.operands or ())[:2])}
-    if conv.kind.startswith("backward") and len(conv.result.dims) > 5:
+    backward = conv.kind.startswith("backward")
+    if backward and len(conv.result.dims) > 5:
         return "rank"
-    if any(dtype[0] in _INTEGERS and dtype != "s8" for dtype in dtypes):
+    # XLA first casts the operands to the result's dtype.
+    if conv.result.is_other_integer and not conv.fusable:
         return "integer"
-    return "float8" if conv.kind.startswith("backward") and any(dtype.startswith("f8") for dtype in dtypes) else None
+    if backward and any(dtype.startswith("f8") for dtype in dtypes):
+        return "float8"
+    if not conv.result.dtype.startswith("f8"):
+        return None
+    if conv.result.dtype not in _CUDNN_FLOAT8:
+        return "float8"
+    return "float8-gpu" if evidence and _lacks_float8(evidence) else None
+
+
+def _lacks_float8(evidence: Evidence) -> bool:
+    """XLA asks for capability 9.0, or for 8.9 with the cuDNN 9.8 that came with JAX 0.6."""
+    oldest = (9, 0) if () < numbers(evidence.jax_version) < (0, 6) else (8, 9)
+    gpu = evidence.first_gpu
+    return gpu is not None and () < numbers(gpu.capability) < oldest
 
 
 def diagnose(evidence: Evidence) -> Finding | None:
     if evidence.plan:
-        conv = next(filter(obstacle, evidence.convs), None)
         facts = () if evidence.plan.platform == "gpu" else ("It runs on the CPU. It is on a GPU that it would fail.",)
-        return _in_jax(conv, obstacle(conv), facts) if conv else None
+        for traced in evidence.convs:
+            if reason := obstacle(traced, evidence):
+                return _in_jax(traced, reason, facts)
     signal = evidence.signal("unsupported") or evidence.signal("no-algorithm", "workspace")
     # When memory or the libraries are at fault, every algorithm looks unsupported.
     if signal is None or evidence.broken_setup or evidence.signal("pool-full", "driver-full", "library-failed"):
@@ -64,8 +88,12 @@ def diagnose(evidence: Evidence) -> Finding | None:
         return None  # cuDNN rejects an RNN or a batch norm in the same words
     if evidence.framework != "jax":
         return _elsewhere(evidence, signal)
-    conv = next((conv for conv in evidence.convs if conv.failed is not False), None)
-    return _in_jax(conv, (conv and obstacle(conv)) or signal.about, (signal.cited,))
+    suspects = [conv for conv in evidence.convs if conv.failed is not False]
+    for suspect in suspects:
+        # Only a trace shows what fuses. But XLA refuses an integer conv that did not, in words of its own.
+        if (reason := obstacle(suspect, evidence)) and (reason == "integer") == bool(evidence.about("integer")):
+            return _in_jax(suspect, reason, (signal.cited,))
+    return _in_jax(next(iter(suspects), None), signal.about, (signal.cited,))
 
 
 def _in_jax(conv: Conv | None, reason: str | None, facts: tuple[str, ...]) -> Finding:
@@ -77,10 +105,15 @@ def _in_jax(conv: Conv | None, reason: str | None, facts: tuple[str, ...]) -> Fi
     if reason == "integer":
         name = conv.result.dtype_name if conv and conv.result.dtype.startswith(_INTEGERS) else None
         fix = _cast("float32", conv, "A sum above 16,777,216 is rounded.", name)
-        return Finding(CAUSE, f"cuDNN cannot compute this {name or 'integer'} {what}. {final}", facts, (fix, _ON_CPU))
-    if (conv and conv.result.dtype.startswith("f8")) or reason == "float8":
+        from_int8 = conv and conv.operands and {shape.dtype for shape in conv.operands[:2]} == {"s8"}
+        fixes = (_FLOAT_RESULT, fix, _ON_CPU) if from_int8 else (fix, _ON_CPU)
+        return Finding(CAUSE, f"cuDNN cannot compute this {name or 'integer'} {what}. {final}", facts, fixes)
+    if (conv and conv.result.dtype.startswith("f8")) or reason in ("float8", "float8-gpu"):
         fix = _cast("bfloat16", conv, "Twice the memory for this conv's operands.")
-        return Finding(CAUSE, f"cuDNN cannot compute this float8 {what}. {final}", facts, (fix,))
+        summary = f"cuDNN cannot compute this float8 {what}. {final}"
+        if reason == "float8-gpu":
+            summary = "This GPU is too old for float8 convs. They need compute capability 8.9, or 9.0 before JAX 0.6."
+        return Finding(CAUSE, summary, facts, (fix,))
     if conv and conv.result.dtype.startswith("c"):
         return Finding(CAUSE, f"cuDNN has no algorithm for this complex {what}.", facts, (_AS_REAL, _ON_CPU))
     castable = conv is None or conv.result.dtype in ("f16", "bf16", "f64")

@@ -29,6 +29,11 @@ class Shape:
         family, bits, layout = _DTYPE.findall(self.dtype)[0]
         return f"{_NUMPY_FAMILIES.get(family, family)}{bits}{'_' if layout else ''}{layout}"
 
+    @property
+    def is_other_integer(self) -> bool:
+        """An integer other than int8, the only one that cuDNN has convs for."""
+        return self.dtype.startswith(("s", "u")) and self.dtype != "s8"
+
     def __str__(self) -> str:
         return f"{self.dtype}[{','.join(map(str, self.dims))}]"
 
@@ -85,6 +90,7 @@ class Conv:
     failed: bool | None = None  # None: a candidate
     grouped_by_vmap: bool = False
     repeats: int = 1  # as in a scan
+    fusable: bool = False  # a trace shows that XLA may make an int8 conv of this wider one
 
     @property
     def tensors(self) -> tuple[Tensor, Tensor, Tensor]:

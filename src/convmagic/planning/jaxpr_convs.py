@@ -9,6 +9,10 @@ from typing import Any
 from convmagic.evidence import Conv, Place, Shape
 from convmagic.logs import op_names
 from convmagic.logs.gradients import name_gradients
+from convmagic.planning.int8_fusion import fusable_convs
+from convmagic.planning.subprograms import inner, subprograms
+
+__all__ = ["Found", "find_convs", "has_conv", "inner", "subprograms"]
 
 
 @dataclass(frozen=True)
@@ -23,7 +27,11 @@ class Found:
 def find_convs(closed: Any, leaf_names: list[str]) -> list[Found]:
     jaxpr = inner(closed)
     found = list(_walk(jaxpr, [1 << i for i in range(len(jaxpr.invars))], "", 1))
-    found = [replace(f, conv=conv) for f, conv in zip(found, name_gradients([f.conv for f in found]), strict=True)]
+    convs = name_gradients([f.conv for f in found])
+    if any(conv.result.is_other_integer for conv in convs):
+        answers = zip(convs, fusable_convs(jaxpr), strict=True)
+        convs = [replace(conv, fusable=fusable and conv.result.is_other_integer) for conv, fusable in answers]
+    found = [replace(f, conv=conv) for f, conv in zip(found, convs, strict=True)]
 
     # NNX and Equinox leave no names in the trace, so a layer is called after its filter.
     def filter_name(item: Found) -> str | None:
@@ -47,17 +55,6 @@ def find_convs(closed: Any, leaf_names: list[str]) -> list[Found]:
         return (next(iter(names)) if len(names) == 1 else None) or item.conv.layer
 
     return [replace(item, conv=replace(item.conv, layer=layer(item))) for item in found]
-
-
-def inner(closed: Any) -> Any:
-    return getattr(closed, "jaxpr", closed)
-
-
-def subprograms(equation: Any) -> list[Any]:
-    values = (
-        item for value in equation.params.values() for item in (value if isinstance(value, tuple | list) else [value])
-    )
-    return [inner(value) for value in values if hasattr(inner(value), "eqns")]
 
 
 def has_conv(equation: Any) -> bool:
