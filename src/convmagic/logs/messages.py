@@ -171,6 +171,8 @@ MESSAGES = [
     *_rows(
         "unsupported", "integer", "Can't lower one or more integer convolutions", "Integer convolutions for CuDNN must"
     ),
+    *_rows("unsupported", "float8-gpu", "FP8 convolutions are only supported on CUDA GPUs with compute capability"),
+    *_rows("unsupported", "float8", "The only FP8 types supported in convolutions are"),
     *_rows("unsupported", "rank", "Check failed: num_dimensions <= 3"),
     *_rows(
         "unsupported",

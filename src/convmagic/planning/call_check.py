@@ -11,6 +11,7 @@ from convmagic.causes.budget import LEAST_ROOM, pool_limit
 from convmagic.causes.unsupported_conv import obstacle
 from convmagic.evidence import Batch, Evidence, Plan, Share
 from convmagic.logs.matching import failing_first
+from convmagic.logs.reader import read_log
 from convmagic.planning import batch_axis, jaxpr_convs, memory_plan
 from convmagic.planning.batch_axis import BatchAxis
 from convmagic.planning.batch_search import BatchSearch
@@ -38,7 +39,6 @@ def check_call(
     platform, trace = jax.default_backend(), call.trace()
     if not jaxpr_convs.inner(trace.jaxpr).eqns and not trace.stopped_at:
         raise NotJaxError("only JAX calls can be checked, and this one's Python ran without a JAX operation")
-    convs = [replace(item.conv, failed=bool(obstacle(item.conv))) for item in trace.convs]
     mapped = memory_plan.pmap_devices(trace)
     pmap = mapped if mapped > 1 or "pmap" in type(call.function).__name__.lower() else None
     if batch_option:
@@ -46,7 +46,9 @@ def check_call(
     else:
         axis = batch_axis.infer(call.leaves, trace.convs, pmap)
 
-    evidence = replace(read(), convs=failing_first(convs))  # only now has JAX started and read its settings
+    evidence = read()  # only now has JAX started and read its settings
+    convs = [replace(item.conv, failed=bool(obstacle(item.conv, evidence))) for item in trace.convs]
+    evidence = replace(evidence, convs=failing_first(convs))
     plan = Plan(text, platform, shares=_shares(call, axis, mapped), activations=_activations(evidence))
     if trace.stopped_at:
         caveat = f"Partial: the trace stopped where the call {trace.stopped_at}."
@@ -67,6 +69,8 @@ def check_call(
             plan = _with_caveat(plan, _NO_AXIS)
     except Exception as error:  # the convs are worth showing without it
         plan = _with_caveat(plan, f"There is no memory plan ({describe_error(error)}).")
+        refusals = tuple(signal for signal in read_log("", str(error)).signals if signal.kind == "unsupported")
+        evidence = replace(evidence, signals=refusals)  # only the compiler knows what this version fuses
     return replace(evidence, plan=plan)
 
 
