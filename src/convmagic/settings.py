@@ -10,11 +10,13 @@ VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES"
 XLA_FLAGS = "XLA_FLAGS"
 PLATFORMS = "JAX_PLATFORMS"
 LIBRARY_PATH = "LD_LIBRARY_PATH"
-TORCH_ALLOCATOR = "PYTORCH_CUDA_ALLOC_CONF"
+UNIFIED_MEMORY = "TF_FORCE_UNIFIED_MEMORY"
+FRACTION_POLICY = "--xla_gpu_memory_fraction_policy"
+TORCH_ALLOCATORS = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")  # PyTorch reads the first that is set
 READ_AT_START = (PREALLOCATE, ALLOCATOR, *FRACTIONS, PINNED_HOST_LIMIT, XLA_FLAGS)  # of JAX's backend
 RELEVANT = (*READ_AT_START, VISIBLE_DEVICES, PLATFORMS)
 TENSORFLOW_ONLY = ("TF_FORCE_GPU_ALLOW_GROWTH", "TF_GPU_ALLOCATOR")
-_ALSO_READ = (LIBRARY_PATH, TORCH_ALLOCATOR, *TENSORFLOW_ONLY, "TF_FORCE_UNIFIED_MEMORY")
+_ALSO_READ = (LIBRARY_PATH, *TORCH_ALLOCATORS, *TENSORFLOW_ONLY, UNIFIED_MEMORY)
 
 
 def relevant(env: Mapping[str, str]) -> dict[str, str]:
@@ -29,6 +31,15 @@ def is_misspelt(name: str) -> bool:
 
 def preallocates(env: Mapping[str, str]) -> bool:
     return env.get(PREALLOCATE) not in ("false", "False", "0")
+
+
+def unified_memory(env: Mapping[str, str]) -> bool:
+    return env.get(UNIFIED_MEMORY, "").lower() in ("1", "true")
+
+
+def torch_allocator(env: Mapping[str, str]) -> str:
+    """The variable from which PyTorch takes its allocator's options. It never merges the two."""
+    return next((name for name in TORCH_ALLOCATORS if name in env), TORCH_ALLOCATORS[0])
 
 
 def allocator(env: Mapping[str, str]) -> str:

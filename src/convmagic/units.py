@@ -1,4 +1,6 @@
-"""Sizes and counts as people read them."""
+"""Sizes, counts and versions as people write them."""
+
+import re
 
 MIB = 2**20
 GIB = 2**30
@@ -23,3 +25,7 @@ def sizes_apart(*counts: int) -> list[str]:
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def numbers(version: str | None, count: int = 3) -> tuple[int, ...]:
+    return tuple(int(n) for n in re.findall(r"\d{1,9}", version or "")[:count])

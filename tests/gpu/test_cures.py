@@ -56,7 +56,7 @@ def test_headroom(scenario, neighbour, usable):
     report = scenario.fails(TRAIN, "headroom")
     assert_training_convs(report)
     assert_parts_add_up(report, usable)
-    assert kernel.value("__import__('convmagic').probes.gpus.cuda_uuids()").startswith("GPU-")
+    assert kernel.value("__import__('convmagic').probes.cuda.uuids()").startswith("GPU-")
     kernel.fix(report["fixes"][0]["id"])
     scenario.runs_at_full_speed()
 

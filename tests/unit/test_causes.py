@@ -145,7 +145,8 @@ def test_sizes_that_differ_read_differently(count, factor):
 
 
 def test_a_fraction_would_lower_the_limit_of_a_pool_that_grows():
-    ids = [fix.id for fix in report_for(wants(3), small_gpu(in_use=10), jax_version="0.12.1").fixes]
+    grown = small_gpu(pool=15, in_use=14, limit=16)  # such a pool reports the whole GPU as its limit
+    ids = [fix.id for fix in report_for(wants(3), grown, jax_version="0.12.1").fixes]
     assert "larger-pool" not in ids
 
 

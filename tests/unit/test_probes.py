@@ -9,7 +9,7 @@ from support import fake_gpu
 from convmagic.evidence import Gpu, Pool
 from convmagic.evidence.memory_parts import devices
 from convmagic.notebook.cells import assignments_in
-from convmagic.probes import frameworks, gpus, nvml, processes
+from convmagic.probes import cuda, frameworks, gpus, nvml, processes
 
 CARDS = [Gpu(i, uuid=f"GPU-{name}") for i, name in enumerate(["aa11", "ab22", "cc33"])]
 
@@ -17,7 +17,7 @@ CARDS = [Gpu(i, uuid=f"GPU-{name}") for i, name in enumerate(["aa11", "ab22", "c
 @pytest.fixture
 def driver(monkeypatch):
     monkeypatch.setitem(sys.modules, "pynvml", None)  # so that the real one comes back afterwards
-    monkeypatch.setattr(gpus, "cuda_uuids", lambda: None)
+    monkeypatch.setattr(cuda, "uuids", lambda: None)
     monkeypatch.setattr(nvml, "_started", False)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     fake_gpu.install()

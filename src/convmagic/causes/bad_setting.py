@@ -8,10 +8,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from convmagic import settings
-from convmagic.causes.versions import numbers
 from convmagic.evidence import Evidence, Install
+from convmagic.evidence.gpu_memory import gpu_memory
 from convmagic.report import Finding, Fix
-from convmagic.units import GIB, plural, size
+from convmagic.units import GIB, numbers, plural, size
 
 CAUSE = "bad-setting"
 _ON_CPU = "so JAX runs on the CPU"
@@ -25,10 +25,7 @@ _FROM_LOG = {
     "tf-flags": ("TF_XLA_FLAGS holds {flag}, which XLA does not take.", "TF_XLA_FLAGS"),
     "device": ("A GPU number, in the code or in CUDA_VISIBLE_DEVICES, names no GPU.", settings.VISIBLE_DEVICES),
     "platforms": ("JAX_PLATFORMS asks for a backend that is not there.", settings.PLATFORMS),
-    "torch-allocator": (
-        "PYTORCH_CUDA_ALLOC_CONF holds something that PyTorch does not take.",
-        settings.TORCH_ALLOCATOR,
-    ),
+    "torch-allocator": ("{variable} holds something that PyTorch does not take.", None),
 }
 
 
@@ -93,7 +90,7 @@ def _fractions(env: dict[str, str], evidence: Evidence, install: Install) -> Ite
             yield _Problem(f"{name}={value} is not a number, {_ON_CPU}.", {name: _meant_fraction(value)})
         else:
             # Above 1 is deliberate with unified memory.
-            if math.isnan(fraction) or fraction <= 0 or (fraction > 1 and "TF_FORCE_UNIFIED_MEMORY" not in env):
+            if math.isnan(fraction) or fraction <= 0 or (fraction > 1 and not settings.unified_memory(env)):
                 yield _Problem(f"{name}={value} is not a share between 0 and 1.", {name: _meant_fraction(value)})
 
 
@@ -148,6 +145,7 @@ def _hidden_gpu(env: dict[str, str], evidence: Evidence, install: Install) -> It
         yield _Problem(summary, {} if deliberate else {settings.VISIBLE_DEVICES: None}, "device")
     for name in (settings.PLATFORMS, "JAX_PLATFORM_NAME"):
         first = env.get(name, "").partition(",")[0]
+        first = first if name == settings.PLATFORMS else first.lower()  # as JAX does
         if first and first not in ("cuda", "gpu"):
             effect = _ON_CPU if first == "cpu" else "which is not the GPU"
             yield _Problem(f"{name} is {env[name]}, {effect}.", {name: None}, "device")
@@ -161,14 +159,15 @@ def _too_late(evidence: Evidence, install: Install) -> Iterator[_Problem]:
     gpu, env = next(iter(evidence.gpus_in_use), None), evidence.env
     if gpu and gpu.pool and gpu.pool.limit and gpu.total:
         # Set in the very cell that started JAX: only the pool shows which came first.
-        pool, usable, fraction = gpu.pool, gpu.total - (gpu.reserved or 0), settings.fraction(env)
-        if fraction and 0 < fraction <= 1 and abs(gpu.pool.limit / usable - fraction) > 0.02:
+        pool, memory, fraction = gpu.pool, gpu_memory(evidence, gpu), settings.fraction(env)
+        share = memory.allocator.cap or memory.allocator.start
+        if fraction == share and memory.usable and abs(gpu.pool.limit / memory.usable - share) > 0.02:
             late[next(name for name in settings.FRACTIONS if env.get(name))] = (
                 f" The pool's limit is {size(pool.limit)}."
             )
-        if not settings.preallocates(env) and (pool.size or 0) > max(pool.peak * 16, GIB):
+        if memory.allocator.kind == "on-demand" and (pool.size or 0) > max(pool.peak * 16, GIB):
             late[settings.PREALLOCATE] = f" The pool has taken {size(pool.size)}."
-        if settings.allocator(env) == "platform" and pool.size:
+        if not memory.allocator.has_regions and pool.size:
             late[settings.ALLOCATOR] = " JAX has a pool."
     for name, proof in late.items():
         yield _Problem(f"{name} was changed too late: this process had read it already.{proof}", {name: env.get(name)})
@@ -184,9 +183,10 @@ def _from_log(evidence: Evidence) -> list[Finding]:
         fix = Fix("correct-settings", "Restart with cuBLAS's workspace set", "Makes cuBLAS repeatable.", "", env=env)
         return [Finding(CAUSE, "Deterministic algorithms need CUBLAS_WORKSPACE_CONFIG.", (signal.cited,), (fix,))]
     summary, variable = _FROM_LOG[signal.about]
+    variable = variable or settings.torch_allocator(evidence.env)
     change = "Or correct the value where you set it."
     fix = Fix("correct-settings", f"Restart without {variable}", change, "", env={variable: None})
-    summary = summary.format(**signal.values) + _dash_hint(signal.values.get("flag", ""))
+    summary = summary.format(variable=variable, **signal.values) + _dash_hint(signal.values.get("flag", ""))
     finding = Finding(CAUSE, summary, (signal.cited,), (fix,), topic="settings")
     if signal.about == "platforms":
         how = "If it asks for cuda or gpu, pip list | grep jax shows whether JAX's CUDA plugin is installed."

@@ -1,18 +1,15 @@
-"""The arithmetic that the GPU memory causes share."""
+"""What a JAX job that ran out of GPU memory needed, set against that GPU's memory."""
 
-import math
 from dataclasses import dataclass
 from typing import Literal
 
-from convmagic import settings
-from convmagic.causes.versions import numbers
-from convmagic.evidence import Evidence, Gpu, Holder, Signal
-from convmagic.units import GIB, MIB, plural, size, sizes_apart
+from convmagic.evidence import Evidence, Holder, Signal
+from convmagic.evidence.gpu_memory import LEAST_ROOM, GpuMemory, gpu_memory
+from convmagic.units import numbers, plural, size, sizes_apart
 
-# A CUDA context with cuDNN loaded, for when the driver does not say. Measured: 563 MiB on Hopper.
-CONTEXT = 600 * MIB
-# Enough outside the pool for the cuDNN, cuBLAS and cuSolver handles (195 MiB) and some kernel code.
-LEAST_ROOM = 512 * MIB
+# Any pool has some holes, so one that is fuller than this is simply full: joining them would buy next to nothing.
+_FULL = 0.95
+_LEAST_REPEATS = 4
 
 
 @dataclass(frozen=True)
@@ -31,13 +28,6 @@ def free_memory(evidence: Evidence) -> int | None:
     """The log's own reading is closer to the failure than ours."""
     logged = evidence.reading("free")
     return evidence.gpu.free if logged is None and evidence.gpu else logged
-
-
-def pool_limit(evidence: Evidence, gpu: Gpu) -> int | None:
-    """None if only the GPU limits it. From JAX 0.12.1 a pool with no fraction set may grow to fill it."""
-    if numbers(evidence.jax_version) >= (0, 12, 1) and settings.fraction(evidence.env) is None:
-        return None
-    return gpu.pool.limit if gpu.pool else None
 
 
 def shortage(evidence: Evidence) -> Shortage | None:
@@ -59,59 +49,13 @@ def shortage(evidence: Evidence) -> Shortage | None:
 
 
 @dataclass(frozen=True)
-class Budget:
+class Budget(GpuMemory):
     """The failing GPU's memory at the failure."""
 
+    in_use: int
+    idle: int
     evidence: Evidence
     shortage: Shortage
-    gpu: Gpu
-    usable: int  # what fractions are fractions of
-    free: int
-
-    @property
-    def torch(self) -> int:
-        return self.gpu.torch_reserved or 0
-
-    @property
-    def torch_cache(self) -> int:
-        return self.torch - (self.gpu.torch_allocated or 0)
-
-    @property
-    def pool(self) -> int:
-        """What JAX holds. Allocators that do not report it get this process's unexplained memory."""
-        if self.gpu.pool and self.gpu.pool.size is not None:
-            return self.gpu.pool.size
-        return max((self.gpu.own or 0) - self.torch - CONTEXT, self.gpu.pool.in_use if self.gpu.pool else 0)
-
-    @property
-    def in_use(self) -> int:
-        return self.gpu.pool.in_use if self.gpu.pool else self.pool
-
-    @property
-    def peak(self) -> int:
-        return self.gpu.pool.peak if self.gpu.pool else self.pool
-
-    @property
-    def limit(self) -> int:
-        return pool_limit(self.evidence, self.gpu) or self.usable
-
-    @property
-    def others(self) -> int:
-        own = self.pool + self.torch + CONTEXT if self.gpu.own is None else self.gpu.own
-        return max(self.usable - self.free - own, 0)
-
-    @property
-    def foreign(self) -> int:
-        return self.others + self.torch
-
-    @property
-    def largest_pool(self) -> int:
-        """The most that a pool could hold beside everything else now on the GPU."""
-        return self.pool + self.free - LEAST_ROOM
-
-    @property
-    def comfortable_pool(self) -> int:
-        return self.pool + self.free - min(max(GIB, self.usable // 40), (self.pool + self.free) // 2)
 
     @property
     def request(self) -> int:
@@ -132,11 +76,26 @@ class Budget:
         return max(needs)
 
     @property
+    def is_full(self) -> bool:
+        """Whether what is certain explains the failure, however well the pool were packed."""
+        room = min(self.limit, self.reach)
+        return self.least_need > room or (not self.shortage.forecast and self.in_use > room * _FULL)
+
+    @property
     def need(self) -> int:
         """The failure frees arrays. If what is left does not explain it, the pool's peak does."""
-        if self.shortage.forecast or self.least_need > min(self.limit, self.pool + self.free):
+        if self.shortage.forecast or self.is_full or self.outgrows_regions:
             return self.least_need
         return max(self.least_need, self.peak + self.request)
+
+    @property
+    def over_limit(self) -> bool:
+        return self.need > self.limit or (not self.shortage.forecast and self.in_use > self.limit * _FULL)
+
+    @property
+    def outgrows_regions(self) -> bool:
+        """A growing pool has room for the request only in its regions and a new one together."""
+        return self.allocator.kind == "growing" and self.request > self.room_beside(self.in_use)
 
     @property
     def doubt(self) -> str | None:
@@ -155,21 +114,23 @@ class Budget:
         return f"{'about' if self.shortage.forecast else 'at least'} {need}", other
 
     @property
+    def cut_short(self) -> bool:
+        """Whether the driver gave JAX less than it asked for up front."""
+        return self.allocator.has_regions and 0 < self.pool < self.first_region * 0.99
+
+    @property
     def recovers(self) -> bool:
         """Whether JAX can use memory that is freed now, with no restart."""
-        env, version = self.evidence.env, numbers(self.evidence.jax_version)
-        cut_short = (
-            settings.preallocates(env) and settings.allocator(env) == "bfc" and 0 < self.pool < self.limit * 0.99
-        )
         # Seen with JAX 0.11.2: XLA aborts the process when a preallocated pool that was cut short grows.
-        aborts = cut_short and not (0,) < version < (0, 11)
+        aborts = self.cut_short and not (0,) < numbers(self.evidence.jax_version) < (0, 11)
         return not aborts and self.evidence.signal("backend-failed") is None
 
     @property
     def hoard(self) -> Holder | None:
         """A holder that gains an array each step, and so would fill a pool of any size."""
         for holder in self.evidence.holders:
-            if holder.like_request >= 4 and holder.bytes > self.limit / 2:
+            repeats = holder.count if holder.grows else holder.like_request
+            if repeats >= _LEAST_REPEATS and holder.bytes > self.limit / 2:
                 return holder
         return None
 
@@ -181,23 +142,14 @@ class Budget:
                 return holder
         return None
 
-    def fraction(self, pool: int, at_least: int) -> str | None:
-        """The shortest fraction that gives a pool between these sizes."""
-        for digits in (2, 3, 4):
-            value = math.floor(pool / self.usable * 10**digits) / 10**digits
-            if 0 < value < 1 and value * self.usable >= at_least:
-                return f"{value:.{digits}f}"
-        return None
-
     def facts(self) -> tuple[str, ...]:
         name = f"GPU {self.gpu.ordinal}" + (f" ({self.gpu.name})" if self.gpu.name else "")
-        facts = [
-            self.shortage.signal.cited,
-            f"{name} has {size(self.usable)} to give out; {size(self.free)} was free.",
-        ]
-        if self.shortage.forecast:
-            del facts[1]
-        elif self.gpu.pool:
+        facts = [self.shortage.signal.cited]
+        if self.free is None:
+            facts.append(f"The driver gave no reading for {name}, so only JAX's own figures are known.")
+        elif not self.shortage.forecast:
+            facts.append(f"{name} has {size(self.usable)} to give out; {size(self.free)} was free.")
+        if self.gpu.pool and not self.shortage.forecast:
             facts.append(
                 f"JAX's pool held {size(self.pool)} of a possible {size(self.limit)}. "
                 f"{size(self.in_use)} was in use, and {size(self.peak)} at its peak."
@@ -205,14 +157,18 @@ class Budget:
         facts += [
             f"{holder.name} holds {size(holder.bytes)} in {plural(holder.count, 'array')}."
             for holder in self.evidence.holders
-            if holder.bytes > self.usable / 20
+            if holder.bytes > (self.usable or self.limit) / 20
         ]
         return tuple(facts)
 
 
 def budget(evidence: Evidence) -> Budget | None:
-    """None unless GPU memory ran out and the driver's readings are known."""
-    short, gpu = shortage(evidence), evidence.gpu
-    if short is None or gpu is None or not gpu.total or gpu.free is None:
+    """None unless GPU memory ran out, and there are readings of the place where it did."""
+    short = shortage(evidence)
+    if short is None or evidence.gpu is None:
         return None
-    return Budget(evidence, short, gpu, gpu.total - (gpu.reserved or 0), gpu.free)
+    memory = gpu_memory(evidence, evidence.gpu)
+    known = memory.usable and memory.free is not None
+    if not (known or (short.where == "pool" and memory.gpu.pool and memory.limit)):
+        return None
+    return Budget(**vars(memory), evidence=evidence, shortage=short)

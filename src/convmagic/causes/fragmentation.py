@@ -12,24 +12,20 @@ CAUSE = "fragmentation"
 
 def diagnose(evidence: Evidence) -> Finding | None:
     memory = budget(evidence)
-    if memory is None or memory.shortage.where != "pool" or settings.allocator(evidence.env) != "bfc":
+    if memory is None or memory.shortage.where != "pool" or memory.shortage.forecast or memory.gpu.pool is None:
         return None
-    if (
-        memory.gpu.pool is None
-        or not memory.request
-        or memory.least_need > min(memory.limit, memory.pool + memory.free)
-    ):
+    if not (memory.allocator.has_regions and memory.request) or memory.is_full or memory.hoard:
         return None
-    if memory.shortage.forecast:
-        return None
-    idle, largest = memory.pool - memory.in_use, memory.gpu.pool.largest_free
+    largest = memory.gpu.pool.largest_free
     wanted = f"JAX needed {size(memory.request)} in one piece."
-    if largest is not None and largest < memory.request <= idle:
-        request, free, piece = sizes_apart(memory.request, idle, largest)
+    if largest is not None and largest < memory.request <= memory.idle:
+        request, free, piece = sizes_apart(memory.request, memory.idle, largest)
         summary = f"JAX needed {request} in one piece. Its pool had {free} free, but the largest piece was {piece}."
     elif memory.peak + memory.request <= memory.pool:
         summary = f"{wanted} Its pool never had less than {size(memory.pool - memory.peak)} free, but not together."
-    elif memory.peak + memory.request <= min(memory.limit, memory.largest_pool):
+    elif memory.allocator.kind == "on-demand" and memory.peak + memory.request <= memory.capacity:
+        if memory.free is None and memory.request <= memory.limit - memory.pool:
+            return None  # the pool was allowed another region, so the driver refused it
         summary = f"{wanted} Its pool had grown to {size(memory.pool)} in smaller pieces and could not add one."
     else:
         return None
@@ -42,16 +38,16 @@ def diagnose(evidence: Evidence) -> Finding | None:
 
 
 def _one_piece(memory: Budget) -> list[Fix]:
-    if settings.preallocates(memory.evidence.env):
+    if memory.allocator.kind != "on-demand":
         return []
     env: dict[str, str | None] = {settings.PREALLOCATE: "true"}
-    pool = memory.limit
-    if pool > memory.comfortable_pool:
-        fraction = memory.fraction(memory.comfortable_pool, memory.least_need)
+    pool = min(memory.limit, memory.comfortable_pool)
+    if pool < memory.limit:
+        fraction = memory.fraction(pool, memory.least_need)
         if fraction is None:
             return []
         env |= remedies.fraction_setting(memory.evidence, fraction)
-        pool = int(float(fraction) * memory.usable)
+        pool = memory.share(fraction)
     return [
         Fix(
             "preallocate",

@@ -1,8 +1,9 @@
 """Another process, or PyTorch in this one, holds the memory."""
 
 from convmagic.causes import remedies
-from convmagic.causes.budget import CONTEXT, LEAST_ROOM, Budget, budget, shortage
+from convmagic.causes.budget import Budget, budget, shortage
 from convmagic.evidence import Evidence
+from convmagic.evidence.gpu_memory import CONTEXT, LEAST_ROOM
 from convmagic.report import Finding, Fix
 from convmagic.units import size
 
@@ -20,10 +21,12 @@ def diagnose(evidence: Evidence) -> Finding | None:
         return Finding(CAUSE, summary, (busy.cited,), (remedies.find_others("Then run again."),), ("driver",), how)
     if memory is None:
         return _from_log(evidence)
+    if memory.free is None:
+        return _refused(memory)
     never_started = evidence.signal("backend-failed") is not None
     if memory.shortage.where == "pool":
         need, shortfall = memory.need, memory.need - memory.largest_pool
-        left = "JAX needs {} and could get {}".format(*memory.need_against(memory.pool + memory.free))
+        left = "JAX needs {} and could get {}".format(*memory.need_against(memory.reach))
         if shortfall <= 0 and memory.free < memory.request:
             shortfall = memory.request - memory.free  # the pool could not grow by a whole region
         if shortfall <= 0 or memory.hoard or memory.stale:
@@ -34,7 +37,7 @@ def diagnose(evidence: Evidence) -> Finding | None:
         if memory.shortage.forecast:
             shortfall, left = (
                 2 * LEAST_ROOM,
-                f"That leaves JAX {size(memory.pool + memory.free)}, too little for a conv",
+                f"That leaves JAX {size(memory.reach)}, too little for a conv",
             )
         if shortfall <= 0:
             return _gone_since(memory)
@@ -62,9 +65,9 @@ def diagnose(evidence: Evidence) -> Finding | None:
 
 
 def _holder(memory: Budget) -> str:
-    if memory.torch > memory.others:
-        what = "PyTorch's cache" if memory.torch_cache > memory.torch * 0.9 else "PyTorch"
-        return f"{what} in this kernel holds {size(memory.torch)}"
+    if memory.siblings > memory.others:
+        what = "PyTorch's cache" if memory.torch_cache > memory.siblings * 0.9 else "PyTorch"
+        return f"{what} in this kernel holds {size(memory.siblings)}"
     top = next(iter(memory.gpu.others), None)
     if top and top.used and top.used > memory.others * 0.8:
         who = f" ({top.name}, PID {top.pid})" if top.name else ""
@@ -73,13 +76,13 @@ def _holder(memory: Budget) -> str:
 
 
 def _stop_others(memory: Budget, shortfall: int, then: str) -> list[Fix]:
-    if memory.others < LEAST_ROOM // 2 or (memory.others < shortfall <= memory.torch):
+    if memory.others < LEAST_ROOM // 2 or (memory.others < shortfall <= memory.siblings):
         return []
     return [remedies.stop(memory.gpu.others, min(shortfall, memory.others * 9 // 10), then)]
 
 
 def _release_torch(memory: Budget, shortfall: int, then: str, cache_offered: bool) -> list[Fix]:
-    if memory.torch < LEAST_ROOM // 2 or (memory.torch < shortfall <= memory.others):
+    if memory.siblings < LEAST_ROOM // 2 or (memory.siblings < shortfall <= memory.others):
         return []
     if cache_offered and remedies.free_torch_cache(memory, shortfall):
         return []
@@ -97,6 +100,21 @@ def _release_torch(memory: Budget, shortfall: int, then: str, cache_offered: boo
             code="import gc, torch\ngc.collect()\ntorch.cuda.empty_cache()",
         )
     ]
+
+
+def _refused(memory: Budget) -> Finding | None:
+    """With no reading from the driver, a pool that stopped short of its limit is the only sign of a neighbour."""
+    if memory.cap is None or not memory.pool < memory.need <= memory.capacity or memory.hoard or memory.stale:
+        return None
+    return Finding(
+        CAUSE,
+        f"JAX's pool may take {size(memory.limit)}, but the driver refused it more than {size(memory.pool)}. "
+        "Most likely another process holds the rest.",
+        memory.facts(),
+        (remedies.find_others("Then restart the kernel."),),
+        alternatives=("out-of-memory",),
+        how_to_tell="If it also fails with nothing else on the GPU, the job is too big.",
+    )
 
 
 def _gone_since(memory: Budget) -> Finding:

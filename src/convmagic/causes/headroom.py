@@ -2,8 +2,10 @@
 
 from convmagic import settings
 from convmagic.causes import remedies
-from convmagic.causes.budget import LEAST_ROOM, Budget, Shortage, budget, shortage
+from convmagic.causes.budget import Budget, Shortage, budget, shortage
 from convmagic.evidence import Evidence
+from convmagic.evidence.allocator import allocator_for
+from convmagic.evidence.gpu_memory import LEAST_ROOM
 from convmagic.report import Finding, Fix
 from convmagic.units import size
 
@@ -12,13 +14,6 @@ _HOW_TO_TELL = {
     "out-of-memory": "If a smaller pool runs out in its turn, the job is too big.",
     "gpu-contention": "If a smaller pool runs out in its turn, the job needs what the others hold.",
 }
-_BELOW_THE_DEFAULTS = Fix(
-    "smaller-pool",
-    "Restart with a smaller pool",
-    "With no readings this is a first try: under the default of 0.75, which was 0.9 in older JAX. Lower it if need be.",
-    "Full speed. JAX can use at most that share of the GPU.",
-    env={settings.FRACTIONS[0]: "0.7"},
-)
 
 
 def diagnose(evidence: Evidence) -> Finding | None:
@@ -29,10 +24,10 @@ def diagnose(evidence: Evidence) -> Finding | None:
         return _from_log(evidence, short)
     never_used = memory.pool - memory.peak >= LEAST_ROOM
     # The peak counts autotuning's optional scratch space, so a pool that is idle now may be enough.
-    idle_now = memory.pool - memory.in_use >= LEAST_ROOM and memory.foreign < LEAST_ROOM
-    if short.forecast and memory.pool + memory.free < 2 * LEAST_ROOM:
+    idle_now = memory.idle >= LEAST_ROOM and memory.foreign < LEAST_ROOM
+    if short.forecast and memory.reach < 2 * LEAST_ROOM:
         return None  # no pool of any size would leave room to train in
-    if memory.free >= LEAST_ROOM or not (never_used or idle_now):
+    if (memory.free or 0) >= LEAST_ROOM or memory.ram or not (never_used or idle_now):
         return None
     to_come = short.forecast and not memory.peak
     took, left = ("will take", "leave") if to_come else ("took", "left")
@@ -73,11 +68,28 @@ def _from_log(evidence: Evidence, short: Shortage) -> Finding | None:
         CAUSE,
         summary_without_readings("JAX", certain=short.where == "outside"),
         (short.signal.cited,),
-        (*remedies.grow_on_demand(evidence), _BELOW_THE_DEFAULTS, *remedies.no_pool(evidence)),
+        (*remedies.grow_on_demand(evidence), *_first_try(evidence), *remedies.no_pool(evidence)),
         alternatives=("gpu-contention",) if short.where == "outside" else ("gpu-contention", "library-mismatch"),
         how_to_tell="Run nvidia-smi while the failed process is alive, and see who holds the memory. "
         "If plenty is free, the libraries are at fault.",
     )
+
+
+def _first_try(evidence: Evidence) -> list[Fix]:
+    allocator = allocator_for(evidence.env, evidence.jax_version)
+    fraction = f"{min(0.7, allocator.start * 0.94):.2g}"
+    if not allocator.start:
+        return []
+    return [
+        Fix(
+            "smaller-pool",
+            "Restart with a smaller pool",
+            "With no readings this is a first try: under the default of 0.75, which was 0.9 in older JAX. "
+            "Lower it if need be.",
+            "Full speed. JAX can use at most that share of the GPU.",
+            env=remedies.fraction_setting(evidence, fraction),
+        )
+    ]
 
 
 def _smaller_pool(memory: Budget, needed: int) -> list[Fix]:
@@ -85,12 +97,12 @@ def _smaller_pool(memory: Budget, needed: int) -> list[Fix]:
     fraction = memory.fraction(target, needed)
     if fraction is None:
         return []
-    pool = int(float(fraction) * memory.usable)
+    pool = memory.share(fraction)
     return [
         Fix(
             "smaller-pool",
             "Restart with a smaller pool",
-            f"A pool of {size(pool)} leaves {size(memory.pool + memory.free - pool)} for cuDNN.",
+            f"A pool of {size(pool)} leaves {size(memory.reach - pool)} for cuDNN.",
             f"Full speed. JAX can use at most {size(pool)}.",
             env=remedies.fraction_setting(memory.evidence, fraction),
         )

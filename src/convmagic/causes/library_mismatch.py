@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 from convmagic import settings
 from convmagic.causes import versions
-from convmagic.causes.budget import LEAST_ROOM, free_memory
-from convmagic.causes.versions import numbers
+from convmagic.causes.budget import free_memory
 from convmagic.evidence import CudnnCopy, Evidence, Install
+from convmagic.evidence.gpu_memory import LEAST_ROOM
 from convmagic.report import Finding, Fix
-from convmagic.units import size
+from convmagic.units import numbers, size
 
 CAUSE = "library-mismatch"
 _SUMMARIES = {

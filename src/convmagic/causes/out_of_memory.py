@@ -1,8 +1,9 @@
 """The job, or what the notebook keeps alive, is too big for the GPU."""
 
 from convmagic.causes import remedies
-from convmagic.causes.budget import LEAST_ROOM, Budget, Shortage, budget, shortage
+from convmagic.causes.budget import Budget, Shortage, budget, shortage
 from convmagic.evidence import Evidence, Holder
+from convmagic.evidence.gpu_memory import LEAST_ROOM
 from convmagic.report import Finding, Fix
 from convmagic.units import plural, size
 
@@ -28,16 +29,23 @@ def diagnose(evidence: Evidence) -> Finding | None:
     if short.where != "pool":
         summary = f"JAX's arrays fill {size(memory.peak)} of the GPU's {size(memory.usable)} and leave cuDNN no room."
         return _too_big(memory, summary, memory.peak + LEAST_ROOM) if memory.peak > LEAST_ROOM else None
-    if memory.need <= min(memory.limit, memory.largest_pool) and not short.forecast:
+    if memory.need <= memory.capacity and not (short.forecast or memory.is_full):
         return _from_log(evidence, short, memory.facts())  # the readings came too late to show it
 
-    need, usable = memory.need_against(memory.usable)
+    whole = (memory.usable or memory.reach) + memory.ram
+    need, usable = memory.need_against(whole)
     conv = max((conv for conv in evidence.convs if conv.failed), key=lambda conv: conv.bytes, default=None)
-    if conv and conv.bytes > memory.usable and len(evidence.gpus_in_use) < 2:
+    if conv and conv.bytes > whole and len(evidence.gpus_in_use) < 2:
         what = f"{conv.layer or 'One conv'} needs {size(conv.bytes)} by itself"
     else:
         what = f"The job needs {need}"
-    summary = memory.doubt or f"{what}, and the GPU has {usable}. No setting can make it fit."
+    has = f"the GPU and RAM have {usable}" if memory.ram else f"the GPU has {usable}"
+    if memory.usable is None:
+        has = "the driver refused that much"
+    summary = memory.doubt or f"{what}, and {has}. No setting can make it fit."
+    top = next(iter(evidence.holders), None)
+    if top and top.bytes > memory.need / 2 and not memory.doubt:
+        summary += f" {top.name} holds {size(top.bytes)}."
     return _too_big(memory, summary, memory.need)
 
 
@@ -52,14 +60,10 @@ def _too_big(memory: Budget, summary: str, need: int) -> Finding:
         *remedies.free_gpu(memory, need),
         *remedies.shrink(evidence, need, available),
         *remedies.release(evidence.holders, need - available),
-        *remedies.drop_tracebacks(evidence, memory.usable // 20),
+        *remedies.drop_tracebacks(evidence, memory.limit // 20),
     )
     # The peak may date from an earlier cell.
-    if (
-        memory.shortage.where == "pool"
-        and not memory.shortage.forecast
-        and memory.least_need <= min(memory.limit, memory.largest_pool)
-    ):
+    if memory.shortage.where == "pool" and need > memory.least_need and memory.least_need <= available:
         return Finding(
             CAUSE,
             f"JAX's pool peaked at {size(memory.peak)} and had no room for {size(memory.request)} more. "
@@ -73,21 +77,23 @@ def _too_big(memory: Budget, summary: str, need: int) -> Finding:
 
 
 def _hoarding(memory: Budget, hoard: Holder) -> Finding:
-    more = max((memory.comfortable_pool - memory.need) // memory.request + 1, 1)
+    each = memory.request if hoard.like_request * 2 > hoard.count else hoard.bytes // hoard.count
+    more = max((memory.comfortable_pool - memory.need) // max(each, 1) + 1, 1)
+    outcome = f"the next {size(memory.request)} did not fit" if memory.request else "nothing more fitted"
     larger = remedies.larger_pool(memory, f"That holds about {plural(more, 'more such array')}, then fills too.")
     keep_less = Fix(
         "keep-less",
         f"Keep fewer arrays in {hoard.name}",
-        f"Each one takes {size(memory.request)}. Store a summary, or move each to RAM as it is made.",
+        f"Each one takes {size(each)}. Store a summary, or move each to RAM as it is made.",
         "A copy to the host for each array, and RAM to hold it.",
         code="result = jax.device_get(result)  # before you store it",
     )
     return Finding(
         CAUSE,
-        f"{hoard.name} holds {plural(hoard.count, 'array')}, {size(hoard.bytes)} of JAX's {size(memory.limit)} pool, "
-        f"and the next {size(memory.request)} did not fit.",
+        f"{hoard.name} holds {plural(hoard.count, 'array')}, {size(hoard.bytes)} of JAX's {size(memory.pool)} pool, "
+        f"and {outcome}.",
         memory.facts(),
-        (keep_less, *remedies.drop_tracebacks(memory.evidence, memory.usable // 20), *larger),
+        (keep_less, *remedies.drop_tracebacks(memory.evidence, memory.limit // 20), *larger),
         alternatives=("pool-too-small",) if larger else (),
         how_to_tell="If the loop was nearly done, a larger pool is enough." if larger else None,
     )

@@ -1,6 +1,5 @@
 """The job fits the GPU but not the limit of JAX's pool."""
 
-from convmagic import settings
 from convmagic.causes import remedies
 from convmagic.causes.budget import budget
 from convmagic.evidence import Evidence
@@ -14,19 +13,30 @@ def diagnose(evidence: Evidence) -> Finding | None:
     memory = budget(evidence)
     if memory is None or memory.shortage.where != "pool" or memory.hoard or memory.stale:
         return None
-    if not memory.limit < memory.need <= memory.largest_pool:
+    if not (memory.over_limit or memory.outgrows_regions) or not (larger := remedies.larger_pool(memory)):
         return None
-    need, limit = memory.need_against(memory.limit)
+    room = memory.limit if memory.over_limit else memory.pool
+    need, stop = memory.need_against(room)
+    if memory.over_limit:
+        joint = "but JAX's pool stops at" if memory.need > room else "which all but fills JAX's pool of"
+        summary = f"The job needs {need}, {joint} {stop}."
+    else:
+        summary = (
+            f"The job needs {need}, {size(memory.request)} of it in one piece. "
+            f"JAX's pool of {stop} can only add separate pieces."
+        )
+    unread = memory.free is None
+    where = "The GPU and RAM have" if memory.ram else "The GPU may have" if unread else "The GPU has"
     return Finding(
         CAUSE,
-        memory.doubt
-        or f"The job needs {need}, but JAX's pool stops at {limit}. "
-        f"The GPU has another {size(memory.pool + memory.free - memory.limit)}.",
+        memory.doubt or f"{summary} {where} another {size(memory.reach - room)}.",
         memory.facts(),
         (
-            *remedies.larger_pool(memory),
-            *remedies.release(evidence.holders, memory.need - memory.limit),
-            *(remedies.no_pool(evidence) if settings.allocator(evidence.env) == "bfc" else ()),
-            *remedies.shrink(evidence, memory.need, memory.limit),
+            *larger,
+            *remedies.release(evidence.holders, memory.need - room if memory.need > room else memory.request),
+            *(remedies.no_pool(evidence) if not memory.ram else ()),
+            *remedies.shrink(evidence, memory.need, room),
         ),
+        alternatives=("gpu-contention",) if unread else (),
+        how_to_tell="If a larger pool fails too, another process holds the rest." if unread else None,
     )

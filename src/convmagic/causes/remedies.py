@@ -3,8 +3,10 @@
 import math
 
 from convmagic import settings
-from convmagic.causes.budget import CONTEXT, LEAST_ROOM, Budget
+from convmagic.causes.budget import Budget
 from convmagic.evidence import Batch, Evidence, Holder, Process
+from convmagic.evidence.allocator import allocator_for
+from convmagic.evidence.gpu_memory import LEAST_ROOM, gpu_memory, once_started
 from convmagic.report import Fix
 from convmagic.units import size
 
@@ -14,34 +16,38 @@ EMPTY_CACHE = "import torch\ntorch.cuda.empty_cache()"
 
 
 def fraction_setting(evidence: Evidence, value: str) -> dict[str, str | None]:
-    """Keeps to the name the user chose, so that their own line cannot make it two."""
+    """Keeps to the way that the user set it: their own line would otherwise override it, or make it two."""
     old, new = settings.FRACTIONS
+    if allocator_for(evidence.env, evidence.jax_version).set_by_flag:
+        return {settings.XLA_FLAGS: f"{settings.FRACTION_POLICY}={value}"}
     return {new if evidence.env.get(new) else old: value}
 
 
 def larger_pool(memory: Budget, caveat: str = "") -> list[Fix]:
     """As large as the GPU allows, since the job may need more than it had asked for when it failed."""
-    fraction = memory.fraction(memory.comfortable_pool, memory.need)
-    fraction = fraction or memory.fraction(memory.largest_pool, memory.need)
-    if fraction is None or memory.need <= memory.limit:
+    now = memory.limit if memory.over_limit or not memory.outgrows_regions else memory.pool
+    least = memory.need if memory.need > now else now + memory.request
+    fraction = memory.fraction(memory.comfortable_pool, least) or memory.fraction(memory.largest_pool, least)
+    if fraction is None or memory.cap is None:
         return []
     env = fraction_setting(memory.evidence, fraction)
-    if not settings.preallocates(memory.evidence.env):
+    if memory.allocator.kind == "on-demand":
         env[settings.PREALLOCATE] = "true"  # a pool this full has to be in one piece
-    pool = int(float(fraction) * memory.usable)
+    pool = memory.share(fraction)
+    left = f"Leaves {'up to ' * (memory.free is None)}{size(memory.reach - pool)} for cuDNN and other programs."
     return [
         Fix(
             "larger-pool",
             "Restart with a larger pool",
-            f"The pool grows from {size(memory.limit)} to {size(pool)}. {caveat}".strip(),
-            f"Full speed. Leaves {size(memory.pool + memory.free - pool)} for cuDNN and other programs.",
+            f"The pool grows from {size(now)} to {size(pool)}. {caveat}".strip(),
+            "Arrays that end up in RAM are much slower." if memory.ram else f"Full speed. {left}",
             env=env,
         )
     ]
 
 
 def no_pool(evidence: Evidence) -> list[Fix]:
-    if settings.allocator(evidence.env) == "platform":
+    if allocator_for(evidence.env, evidence.jax_version).kind == "platform":
         return []
     return [
         Fix(
@@ -55,7 +61,7 @@ def no_pool(evidence: Evidence) -> list[Fix]:
 
 
 def grow_on_demand(evidence: Evidence) -> list[Fix]:
-    if not settings.preallocates(evidence.env) or settings.allocator(evidence.env) == "platform":
+    if not allocator_for(evidence.env, evidence.jax_version).start:
         return []
     return [
         Fix(
@@ -126,9 +132,8 @@ def free_gpu(memory: Budget, need: int) -> list[Fix]:
     choices = []
     for gpu in memory.evidence.gpus:
         if gpu is not memory.gpu and gpu.uuid and gpu.total and gpu.free is not None:
-            available = gpu.free + (gpu.own or 0) - (gpu.torch_reserved or 0) - CONTEXT - LEAST_ROOM
-            pool = (gpu.total - (gpu.reserved or 0)) * (settings.fraction(memory.evidence.env) or 0.75)
-            if need <= pool <= available:
+            there = gpu_memory(memory.evidence, once_started(memory.evidence, gpu))
+            if need <= there.room_beside(0) and there.first_region <= there.largest_pool:
                 choices.append((gpu.free, gpu.ordinal, gpu.uuid))
     if not choices:
         return []

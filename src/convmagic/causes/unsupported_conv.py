@@ -1,9 +1,9 @@
 """cuDNN or XLA cannot do this conv's dtype, rank or size."""
 
-from convmagic.causes.versions import NAMES, numbers
+from convmagic.causes.versions import NAMES
 from convmagic.evidence import Conv, Evidence, Signal
 from convmagic.report import Finding, Fix
-from convmagic.units import size
+from convmagic.units import numbers, size
 
 CAUSE = "unsupported-conv"
 _INTEGERS = ("s", "u")

@@ -1,9 +1,10 @@
-"""Version numbers, the CUDA build to have, and the pip lines that change them."""
+"""The CUDA build to have, and the pip lines that change them."""
 
 import re
 
 from convmagic.evidence import Evidence, Gpu, Install
 from convmagic.report import Fix
+from convmagic.units import numbers
 
 NAMES = {
     "jax": "JAX",
@@ -37,10 +38,6 @@ FIND_PTXAS = Fix(
     "",
     command="which -a ptxas nvlink; ptxas --version",
 )
-
-
-def numbers(version: str | None, count: int = 3) -> tuple[int, ...]:
-    return tuple(int(n) for n in re.findall(r"\d{1,9}", version or "")[:count])
 
 
 def pip_fix(fix_id: str, title: str, change: str, command: str) -> Fix:

@@ -55,3 +55,4 @@ class Holder:
     count: int
     bytes: int
     like_request: int = 0  # how many of its arrays have the size of the failed request
+    grows: bool = False  # the loop that failed adds to it

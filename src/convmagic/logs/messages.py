@@ -60,6 +60,7 @@ MESSAGES = [
         "",
         "Out of memory while trying to allocate {size}",
         "Failed to allocate request for {size}",
+        "Not enough PA budget: …allocation_size={size}",
         "CUDA out of memory. Tried to allocate {size}",
         "Out of GPU memory trying to allocate {size}",
         "Failed to allocate memory for requested buffer of size {bytes}",
@@ -97,6 +98,7 @@ MESSAGES = [
         "CUDA: out of memory",
         ": the resource allocation failed",
         "Status: out of memory",
+        "cuDNN cannot start in the GPU memory that is free",  # ours, in place of the crash of JAX 0.12
         "bytes for new constant",  # XLA takes a program's constants from the driver, not from the pool
     ),
     Message("driver-full", "", "cuda runtime error (2) : out of memory", r"^ at \S*thcstorage"),

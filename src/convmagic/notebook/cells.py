@@ -11,7 +11,7 @@ from convmagic import settings
 from convmagic.evidence import Assignment, Place
 
 _LIBRARY = re.compile(r"[/\\](?:site|dist)-packages[/\\]|[/\\]lib[/\\]python3[^/\\]*[/\\]|^<(?!ipython-input)")
-_NAME = r"(?P<name>(?:XLA_|JAX_PLAT|CUDA_VIS|PYTORCH_CUDA_|TF_FORCE_GPU)\w+)"
+_NAME = r"(?P<name>(?:XLA_|JAX_PLAT|CUDA_VIS|PYTORCH_CUDA_|PYTORCH_ALLOC|TF_FORCE_GPU)\w+)"
 _VALUE = r"""(?:(?P<q>["'])(?P<value>[^"']*)(?P=q)\s*(?:$|[#,;)}]))?"""
 _MAGIC = re.compile(rf"^\s*%(?:set_)?env\s+{_NAME}(?:\s*=\s*|\s+)(?P<value>\S.*?)\s*$")
 _STATEMENT = re.compile(rf"""(?:environ\[|putenv\()\s*["']{_NAME}["']\s*(?:\]\s*=(?!=)|,)\s*{_VALUE}""")

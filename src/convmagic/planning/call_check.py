@@ -1,22 +1,22 @@
 """Checks one call without running it."""
 
-import math
 import re
 from collections.abc import Callable
 from dataclasses import replace
 
 import jax
 
-from convmagic.causes.budget import LEAST_ROOM, pool_limit
 from convmagic.causes.unsupported_conv import obstacle
 from convmagic.evidence import Batch, Evidence, Plan, Share
+from convmagic.evidence.gpu_memory import gpu_memory, once_started
 from convmagic.logs.matching import failing_first
 from convmagic.logs.reader import read_log
-from convmagic.planning import batch_axis, jaxpr_convs, memory_plan
+from convmagic.planning import batch_axis, memory_plan
 from convmagic.planning.batch_axis import BatchAxis
 from convmagic.planning.batch_search import BatchSearch
 from convmagic.planning.needs import Planner
 from convmagic.planning.only_jax import NotJaxError
+from convmagic.planning.subprograms import inner
 from convmagic.planning.tracing import Call, Trace, describe_error
 
 _MOST_ACTIVATIONS = 5
@@ -37,7 +37,7 @@ def check_call(
     Raises ValueError for a bad `batch_option`, and whatever the call raises while it is traced.
     """
     platform, trace = jax.default_backend(), call.trace()
-    if not jaxpr_convs.inner(trace.jaxpr).eqns and not trace.stopped_at:
+    if not inner(trace.jaxpr).eqns and not trace.stopped_at:
         raise NotJaxError("only JAX calls can be checked, and this one's Python ran without a JAX operation")
     mapped = memory_plan.pmap_devices(trace)
     pmap = mapped if mapped > 1 or "pmap" in type(call.function).__name__.lower() else None
@@ -125,18 +125,15 @@ def _room(evidence: Evidence, platform: str, call: Call, mapped: int) -> tuple[i
     gpu = evidence.first_gpu
     if gpu is None:
         return 0, None
+    memory = gpu_memory(evidence, once_started(evidence, gpu))
     held = max(gpu.pool.in_use - resident, 0) if gpu.pool else 0
-    ceilings = [pool_limit(evidence, gpu) or math.inf]
-    if gpu.free is not None:
-        pool = (gpu.pool and (gpu.pool.size or gpu.pool.in_use)) or 0
-        ceilings.append(max(pool + gpu.free - LEAST_ROOM, pool))
-    return held, None if min(ceilings) == math.inf else max(int(min(ceilings)) - held, 0)
+    return held, memory.room_beside(held) if memory.usable else None
 
 
 def _is_whole_pool(evidence: Evidence, available: int | None) -> bool:
-    gpu = evidence.first_gpu
-    limit = gpu and pool_limit(evidence, gpu)
-    return bool(limit and available and available >= limit * _WHOLE_POOL)
+    memory = gpu_memory(evidence, evidence.first_gpu)
+    fixed = memory.allocator.kind in ("preallocated", "on-demand")
+    return bool(fixed and memory.cap and available and available >= memory.cap * _WHOLE_POOL)
 
 
 def _activations(evidence: Evidence) -> tuple[Share, ...]:

@@ -12,8 +12,6 @@ from convmagic.logs.gradients import name_gradients
 from convmagic.planning.int8_fusion import fusable_convs
 from convmagic.planning.subprograms import inner, subprograms
 
-__all__ = ["Found", "find_convs", "has_conv", "inner", "subprograms"]
-
 
 @dataclass(frozen=True)
 class Found:

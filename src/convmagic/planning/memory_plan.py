@@ -10,7 +10,8 @@ from typing import Any
 
 import jax
 
-from convmagic.planning.jaxpr_convs import has_conv, inner, subprograms
+from convmagic.planning.jaxpr_convs import has_conv
+from convmagic.planning.subprograms import inner, subprograms
 from convmagic.planning.tracing import Trace, device_bytes
 
 # The kernels never run, and how well they are optimised leaves the plan as it is.

@@ -1,20 +1,18 @@
 """The GPUs that this kernel can see, with the driver's and the frameworks' readings joined."""
 
-import ctypes
 import os
-import uuid
 from dataclasses import replace
 
 from convmagic import settings
 from convmagic.evidence import Gpu
-from convmagic.probes import frameworks, nvml
+from convmagic.probes import cuda, frameworks, nvml
 from convmagic.probes.guard import attempt
 
 
 def read_gpus() -> tuple[Gpu, ...]:
     pools = attempt(frameworks.jax_pools) or {}
     torch = attempt(frameworks.torch_memory) or {}
-    listed = attempt(cuda_uuids) or os.environ.get(settings.VISIBLE_DEVICES)
+    listed = attempt(cuda.uuids) or os.environ.get(settings.VISIBLE_DEVICES)
     visible = dict(enumerate(in_cuda_order(nvml.read_gpus(), listed)))
     gpus = []
     for ordinal in sorted(visible.keys() | pools.keys()):
@@ -26,8 +24,8 @@ def read_gpus() -> tuple[Gpu, ...]:
             torch_reserved=reserved,
             torch_allocated=allocated,
         )
-        if gpu.own is None and (ordinal in pools or reserved):
-            # A container hides our PID, so one of the unnamed "others" is this kernel.
+        if gpu.own is None and (ordinal in pools or reserved or attempt(cuda.has_context, ordinal)):
+            # WSL hides our size, and a container our PID, so one of the unnamed "others" may be this kernel.
             gpu = replace(gpu, others=tuple(process for process in gpu.others if process.name))
         elif gpu.own is None and gpu.total is not None:
             gpu = replace(gpu, own=0)
@@ -49,17 +47,3 @@ def in_cuda_order(gpus: list[Gpu], listed: str | None) -> list[Gpu]:
             break
         visible += named
     return visible
-
-
-def cuda_uuids() -> str | None:
-    """CUDA's own order, if it has started: fastest first, and blind to later changes of the variable."""
-    cuda = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
-    count, device, raw = ctypes.c_int(), ctypes.c_int(), ctypes.create_string_buffer(16)
-    if cuda.cuDeviceGetCount(ctypes.byref(count)):
-        return None
-    uuids = []
-    for ordinal in range(count.value):
-        if cuda.cuDeviceGet(ctypes.byref(device), ordinal) or cuda.cuDeviceGetUuid_v2(raw, device):
-            return None
-        uuids.append(f"GPU-{uuid.UUID(bytes=raw.raw)}")
-    return ",".join(uuids)

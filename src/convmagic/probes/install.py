@@ -9,8 +9,9 @@ from pathlib import Path
 
 from convmagic import settings
 from convmagic.evidence import CudnnCopy, Install
-from convmagic.probes import frameworks, gpus, nvml
+from convmagic.probes import cuda, frameworks, nvml
 from convmagic.probes.guard import attempt
+from convmagic.units import numbers
 
 _PACKAGES = (
     "jax",
@@ -61,8 +62,8 @@ def variables_already_read() -> tuple[str, ...]:
     if "jax" in sys.modules:
         read += [settings.PLATFORMS, "JAX_PLATFORM_NAME"]
     if "torch" in sys.modules or "tensorflow" in sys.modules:
-        read += [settings.TORCH_ALLOCATOR, *settings.TENSORFLOW_ONLY]
-    if attempt(gpus.cuda_uuids) or frameworks.torch_cuda():
+        read += [*settings.TORCH_ALLOCATORS, *settings.TENSORFLOW_ONLY]
+    if attempt(cuda.uuids) or frameworks.torch_cuda():
         read.append(settings.VISIBLE_DEVICES)
     return tuple(read)
 
@@ -83,7 +84,7 @@ def _requirement(package: str, needs: str, operator: str) -> str | None:
 def _cudnn_copies(plugins: list[str]) -> tuple[CudnnCopy, ...]:
     """pip's comes first: the plugin's RPATH names the copy beside it, and later versions preload any on sys.path."""
     roots = [entry for entry in sys.path if entry]
-    if plugins and tuple(map(int, re.findall(r"\d+", metadata.version(plugins[0])))) < _FIRST_TO_PRELOAD:
+    if plugins and numbers(metadata.version(plugins[0])) < _FIRST_TO_PRELOAD:
         roots = [str(metadata.distribution(plugins[0]).locate_file(""))]
     folders = [os.path.join(root, "nvidia/cudnn/lib") for root in roots]
     folders += [*_library_path(), os.path.join(sys.prefix, "lib"), *_SYSTEM_FOLDERS]

@@ -27,6 +27,17 @@ def read_gpus() -> list[Gpu]:
     return _in_time(_read_all) or []
 
 
+def least_free() -> int | None:
+    """The free memory of the fullest GPU. Quicker than a whole reading."""
+
+    def read() -> int:
+        nvml = _nvml()
+        handles = map(nvml.nvmlDeviceGetHandleByIndex, range(nvml.nvmlDeviceGetCount()))
+        return int(min(nvml.nvmlDeviceGetMemoryInfo(handle).free for handle in handles))
+
+    return _in_time(read)
+
+
 def read_driver() -> Driver:
     def read() -> Driver:
         try:

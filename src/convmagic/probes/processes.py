@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from convmagic.probes.guard import attempt
 
+_GPU_FILES = ("/dev/nvidia", "/dev/dxg")  # the second is WSL's
+
 
 class Descendant(NamedTuple):
     pid: int
@@ -19,7 +21,9 @@ def describe_gpu_user(pid: int) -> str | None:
     folder = Path("/proc", str(pid))
     with contextlib.suppress(PermissionError):
         # In a container NVML may give the host's PIDs, which name unrelated processes here.
-        if not any(str(attempt(os.readlink, fd)).startswith("/dev/nvidia") for fd in (folder / "fd").iterdir()):
+        if not any(
+            str(attempt(os.readlink, fd)).startswith(("/dev/nvidia", "/dev/dxg")) for fd in (folder / "fd").iterdir()
+        ):
             return None
     name = (folder / "comm").read_text(errors="replace").strip()
     arguments = _fields(folder / "cmdline")

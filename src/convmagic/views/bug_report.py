@@ -14,7 +14,7 @@ from convmagic.views.text import printable, report_text
 _LOG_CAP = 40_000  # an issue on GitHub takes 65,536 characters
 _HOME_FOLDER = r"(?:/(?:home|Users)/|\b[A-Za-z]:[\\/]+(?i:users)[\\/]+)([^\s\\/:\"']+)"
 _HOST_NAME = r"(?i)(?:hostname: |diagnostic information for host: |\btempfile-(?=\w))([\w.]+(?:-[a-z][\w.]*)*)"
-_SHARED_VARIABLES = (*settings.RELEVANT, *settings.TENSORFLOW_ONLY, settings.TORCH_ALLOCATOR, settings.LIBRARY_PATH)
+_SHARED_VARIABLES = (*settings.RELEVANT, *settings.TENSORFLOW_ONLY, *settings.TORCH_ALLOCATORS, settings.LIBRARY_PATH)
 _ORDINARY_WORDS = {"root", "user", "localhost", "host", "main", "cuda", "jax", "gpu", "python"}
 
 
