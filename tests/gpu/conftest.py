@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -67,6 +68,7 @@ def neighbour():
 
     yield start
     for process in started:
+        process.kill()
         process.communicate()
 
 
@@ -76,7 +78,7 @@ class Scenario:
         self.kernel = None
 
     def start(self, **env):
-        if self.kernel:
+        if self.kernel and self.kernel.manager.has_kernel:
             self.kernel.manager.shutdown_kernel(now=True)
         self.kernel = self._start_kernel(CUDA_VISIBLE_DEVICES="0", **env)
         return self.kernel
@@ -84,10 +86,14 @@ class Scenario:
     def fails(self, code, cause):
         cell = self.kernel.run(code)
         assert (cell.status, len(cell.cards)) == ("error", 1), cell.traceback
+        self.explains(cause)
+        assert cell.stream("stderr") == ""
+        return self.report
+
+    def explains(self, cause):
         save(f"{self._name}.json", self.kernel.value(RECORDING))
         self.report = self.kernel.report()
         assert self.report["cause"] == cause, self.report["findings"]
-        assert cell.stream("stderr") == ""
         return self.report
 
     def runs_at_full_speed(self):
@@ -103,4 +109,6 @@ class Scenario:
 
 @pytest.fixture
 def scenario(request, start_kernel, healthy_step):
-    return Scenario(request.node.name.removeprefix("test_").replace("_", "-"), start_kernel, healthy_step)
+    return Scenario(
+        re.sub(r"[_[]", "-", request.node.name.removeprefix("test_")).rstrip("]"), start_kernel, healthy_step
+    )

@@ -1,79 +1,18 @@
-"""Each failure, provoked on a real GPU in a real kernel, and its first fix."""
+"""The less common failures, each provoked on a real GPU in a real kernel, and its first fix."""
 
 import re
-import subprocess
 
 import pytest
 from support import fake_gpu
+from support.gpu_cells import PRELUDE, TRAIN, assert_training_convs
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(300)]
 
-TRAIN = fake_gpu.training_cell()
-PRELUDE = """\
-import jax, jax.numpy as jnp
-def block(share):
-    return jnp.ones((int({usable} * share) // 2**20, 2**18), "f4").block_until_ready()
-@jax.jit
-def widen(images, filters):
-    return jax.lax.conv_general_dilated(images, filters, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
-"""
 FILL_CACHE = """\
 import torch
 cache = torch.empty(torch.cuda.mem_get_info()[0] - {} * 2**20, dtype=torch.uint8, device="cuda")
 del cache
 """
-TRAINING_OPERANDS = {
-    "forward": [["f32[32,64,64,3]", "f32[3,3,3,64]"], ["f32[32,64,64,64]", "f32[3,3,64,64]"]],
-    "backward-input": [["f32[32,64,64,64]", "f32[3,3,64,64]"]],
-    "backward-filter": [["f32[32,64,64,3]", "f32[32,64,64,64]"], ["f32[32,64,64,64]", "f32[32,64,64,64]"]],
-}
-
-
-def wide_conv(usable, share):
-    """(a cell whose conv's output takes that share of the GPU, its operands)"""
-    batch = int(usable * share) // (256 * 256 * 64 * 4)
-    cell = f"widen(jnp.ones(({batch}, 256, 256, 4)), jnp.ones((1, 1, 4, 64))).block_until_ready();"
-    return cell, [f"f32[{batch},256,256,4]", "f32[1,1,4,64]"]
-
-
-def assert_training_convs(report):
-    assert len(report["convs"]) == 8
-    assert report["convs"][0]["failed"] is not False
-    assert all(conv["operands"] in TRAINING_OPERANDS[conv["kind"]] for conv in report["convs"])
-    assert {conv["source"]["line"] for conv in report["convs"]} == {9}
-
-
-def assert_parts_add_up(report, usable):
-    parts = {row["part"]: row["bytes"] for row in report["memory"]}
-    assert sum(row["bytes"] for row in report["memory"]) - usable == pytest.approx(parts["driver"], abs=2**26)
-    assert 200 * 2**20 < parts["context"] < 2**31
-
-
-def test_headroom(scenario, neighbour, usable):
-    kernel = scenario.start()
-    kernel.ok("import jax.numpy as jnp; jnp.ones(3).block_until_ready();")
-    neighbour(leave_mib=12)
-    report = scenario.fails(TRAIN, "headroom")
-    assert_training_convs(report)
-    assert_parts_add_up(report, usable)
-    assert kernel.value("__import__('convmagic').probes.cuda.uuids()").startswith("GPU-")
-    kernel.fix(report["fixes"][0]["id"])
-    scenario.runs_at_full_speed()
-
-
-def test_contention(scenario, neighbour):
-    process = neighbour(leave_mib=700)
-    scenario.start()
-    report = scenario.fails(TRAIN, "gpu-contention")
-    assert_training_convs(report)
-    assert f"neighbour.py, PID {process.pid}" in report["findings"][0]["summary"]
-    assert report["fixes"][0]["lines"] == f"kill {process.pid}"
-    assert not any(fix["restart"] for fix in report["fixes"])
-    subprocess.run(report["fixes"][0]["lines"], shell=True, check=True)
-    process.wait()
-    assert "restart the kernel" in report["fixes"][0]["change"]
-    scenario.start()
-    scenario.runs_at_full_speed()
 
 
 def test_no_context(scenario, neighbour):
@@ -108,44 +47,12 @@ def test_torch_cache_in_place(scenario):
     scenario.runs_at_full_speed()
 
 
-def test_pool_too_small(scenario, usable):
-    kernel = scenario.start()
-    conv, operands = wide_conv(usable, 0.08)
-    cell = PRELUDE.format(usable=usable) + "dataset = block(0.7)\n" + conv
-    report = scenario.fails(cell, "pool-too-small")
-    assert (report["convs"][0]["operands"], report["arrays"][0]["name"]) == (operands, "dataset")
-    kernel.fix(report["fixes"][0]["id"])
-    kernel.ok(cell)
-    scenario.runs_at_full_speed()
-
-
 def test_batch_from_the_host(scenario, usable):
     """The result alone fits the pool, and the batch that did not fit beside it is gone when the pool is read."""
     kernel = scenario.start(XLA_PYTHON_CLIENT_MEM_FRACTION=f"{4 * 2**30 / usable:.6f}")
     cell = "import jax, numpy as np\ntile = jax.jit(lambda x: jax.numpy.tile(x, 40))\n"
     cell += "tile(np.ones(101 * 2**18, 'f4')).block_until_ready();"
     report = scenario.fails(cell, "pool-too-small")
-    kernel.fix(report["fixes"][0]["id"])
-    kernel.ok(cell)
-    scenario.runs_at_full_speed()
-
-
-def test_fragmentation(scenario, usable):
-    kernel = scenario.start(XLA_PYTHON_CLIENT_PREALLOCATE="false")
-    cell = PRELUDE.format(usable=usable) + "for share in (0.12, 0.22, 0.3, 0.6):\n    block(share)"
-    report = scenario.fails(cell, "fragmentation")
-    assert (report["convs"], report["fixes"][0]["id"]) == ([], "preallocate")
-    kernel.fix("preallocate")
-    kernel.ok(cell)
-    scenario.runs_at_full_speed()
-
-
-def test_holes_in_the_pool(scenario, usable):
-    kernel = scenario.start()
-    conv, operands = wide_conv(usable, 0.1)
-    cell = PRELUDE.format(usable=usable) + "kept = [block(0.06) for _ in range(12)][1::2]\n" + conv
-    report = scenario.fails(cell, "fragmentation")
-    assert report["convs"][0]["operands"] == operands
     kernel.fix(report["fixes"][0]["id"])
     kernel.ok(cell)
     scenario.runs_at_full_speed()
@@ -164,18 +71,6 @@ def test_too_big(scenario, usable):
     smaller = re.search(r"to about (\d+)", report["fixes"][0]["title"])[1]
     kernel.ok(cell.replace("357", smaller) + "None")
     scenario.note("no restart offered; that batch runs")
-
-
-def test_kept_results(scenario, usable):
-    kernel = scenario.start()
-    conv, operands = wide_conv(usable, 0.045)
-    loop = f"history = []\nfor _ in range(40):\n    history.append({conv.rstrip(';')})"
-    kernel.ok(PRELUDE.format(usable=usable))
-    report = scenario.fails(loop, "out-of-memory")
-    assert report["convs"][0]["operands"] == operands
-    assert report["arrays"][0]["name"] == "history"
-    assert report["findings"][0]["summary"].startswith("history holds")
-    scenario.note("names `history`")
 
 
 def test_stale_traceback(scenario, usable):

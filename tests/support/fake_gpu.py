@@ -13,11 +13,17 @@ MIB = 2**20
 TOTAL, RESERVED, CONTEXT = 143_771 * MIB, 615 * MIB, 563 * MIB
 USABLE = TOTAL - RESERVED
 FULL_NEIGHBOUR = USABLE // 4 - CONTEXT - 3 * MIB  # leaves 3 MiB beside the default pool
+HANDLES = 24 * MIB
+LAST_WORDS = (
+    b"E1225 18:48:33.665177     857 cuda_dnn.cc:510] Could not create cudnn handle: CUDNN_STATUS_INTERNAL_ERROR\n"
+    b"E1225 18:48:33.665271     857 cuda_dnn.cc:514] Memory usage: 3145728 bytes free, 150109880320 bytes total.\n"
+)
 RECORDED = Path(__file__).parents[1] / "recorded"
 STARTUP = "import support.fake_gpu; support.fake_gpu.install()"
 
 polls = 0
 _pool = 0
+_cudnn_started = False
 _neighbour_file = Path("neighbour.txt").absolute()
 
 
@@ -64,6 +70,38 @@ def start_jax():
         return real(backend, module, *args, **kwargs)
 
     setattr(compiler, name, compile_on_gpu)
+
+
+def start_jax_that_dies(last_words=True, trial=True):
+    """As JAX 0.12.1 does, when cuDNN has no room to start. Without `trial`, convmagic cannot ask cuDNN first."""
+    global _pool
+    import ctypes
+
+    from jax._src import compiler
+
+    from convmagic.evidence import Pool
+    from convmagic.probes import compilation, cuda, frameworks
+
+    fraction = os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION")
+    _pool = int(USABLE * float(fraction or 0.75))
+    frameworks.jax_version = lambda: "0.12.1"
+    frameworks.jax_pools = lambda: {0: Pool(2 * MIB, 2 * MIB, _pool, _pool if fraction else USABLE, _pool - 2 * MIB)}
+    compilation.gpu_ordinal = lambda backend, devices: 0
+    cuda.cudnn_can_start = lambda ordinal: _free() >= HANDLES if trial else None
+    cuda.cudnn_has_run = lambda: _cudnn_started
+    real = compiler.backend_compile_and_load
+
+    def backend_compile_and_load(backend, module, *args, **kwargs):
+        global _cudnn_started
+        executable = real(backend, module, *args, **kwargs)
+        if " convolution(" in executable.hlo_modules()[0].to_string():  # XLA may have dropped it
+            if not _cudnn_started and _free() < HANDLES:
+                os.write(2, LAST_WORDS if last_words else b"")
+                ctypes.string_at(0)
+            _cudnn_started = True
+        return executable
+
+    compiler.backend_compile_and_load = backend_compile_and_load
 
 
 def plan_calls():

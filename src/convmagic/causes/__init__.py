@@ -50,7 +50,7 @@ _NO_FAILURE = ("pool-refused", "reading", "slow", "different-results")
 def diagnose(evidence: Evidence, log: str = "") -> Report:
     findings = [replace(f, fixes=tuple(_fitted(fix, evidence) for fix in f.fixes)) for f in _ranked(evidence)]
     findings, notes = history.learn_from_attempts(findings, evidence)
-    notes += (*history.spoiled_notes(evidence), *evidence.gaps)
+    notes += (*history.spoiled_notes(evidence), *history.crash_notes(evidence), *evidence.gaps)
     checks = checklist.checklist(evidence, findings)
     return Report(evidence, tuple(findings), notes, log, checks, all_clear.summary(evidence))
 
@@ -89,11 +89,14 @@ def _fitted(fix: Fix, evidence: Evidence) -> Fix:
     if not fix.env:
         return fix
     fix = replace(fix, env=settings.resolve(evidence.env, fix.env, merge_flags=not fix.exact))
+    if evidence.origin == "crash" and settings.changed(evidence.env, fix.env) == evidence.env:
+        change = "This kernel started without that fault, so one of the notebook's own lines brings it in."
+        return Fix(fix.id, f"Correct the line that sets {' and '.join(fix.env)}", change, "")
     if not evidence.here:
         return (
             replace(fix, title=fix.title.replace("Restart ", "Run it ", 1)) if evidence.origin != "recording" else fix
         )
-    if evidence.origin == "check" and evidence.install and not fix.env.keys() & set(evidence.install.fixed):
+    if evidence.still_unread(fix.env):
         return replace(fix, in_place=True, title=fix.title.replace("Restart ", "Continue ", 1))
     return fix
 

@@ -123,7 +123,7 @@ class Budget(GpuMemory):
         """Whether JAX can use memory that is freed now, with no restart."""
         # Seen with JAX 0.11.2: XLA aborts the process when a preallocated pool that was cut short grows.
         aborts = self.cut_short and not (0,) < numbers(self.evidence.jax_version) < (0, 11)
-        return not aborts and self.evidence.signal("backend-failed") is None
+        return not aborts and self.evidence.origin != "crash" and self.evidence.signal("backend-failed") is None
 
     @property
     def hoard(self) -> Holder | None:

@@ -21,6 +21,8 @@ def diagnose(evidence: Evidence) -> Finding | None:
     if largest is not None and largest < memory.request <= memory.idle:
         request, free, piece = sizes_apart(memory.request, memory.idle, largest)
         summary = f"JAX needed {request} in one piece. Its pool had {free} free, but the largest piece was {piece}."
+    elif memory.request <= (holes := _idle_at_the_failure(memory)):
+        summary = f"{wanted} Its pool had about {size(holes)} free, but in smaller pieces."
     elif memory.peak + memory.request <= memory.pool:
         summary = f"{wanted} Its pool never had less than {size(memory.pool - memory.peak)} free, but not together."
     elif memory.allocator.kind == "on-demand" and memory.peak + memory.request <= memory.capacity:
@@ -35,6 +37,12 @@ def diagnose(evidence: Evidence) -> Finding | None:
         *remedies.no_pool(evidence),
     )
     return Finding(CAUSE, summary, memory.facts(), fixes)
+
+
+def _idle_at_the_failure(memory: Budget) -> int:
+    """At least. Older JAX reports no largest piece, but logs its pool as 100 marks, with `_` for a free one."""
+    picture = memory.evidence.about("occupancy")
+    return memory.pool * picture.values["map"].count("_") // 100 if picture else 0
 
 
 def _one_piece(memory: Budget) -> list[Fix]:

@@ -50,7 +50,9 @@ def diagnose(evidence: Evidence) -> Finding | None:
     if memory.shortage.forecast and memory.shortage.where != "pool" and not memory.peak:
         at_once, then = True, "Then run %convcheck again."
     facts = memory.facts()
-    if not memory.recovers and not never_started and not memory.shortage.forecast:
+    if evidence.origin == "crash":
+        then = "Then run the notebook again."
+    elif not memory.recovers and not never_started and not memory.shortage.forecast:
         then += " Without that, this JAX can crash when its pool grows."
     if never_started:
         facts += ("Until the kernel restarts, JAX runs on the CPU without saying so.",)

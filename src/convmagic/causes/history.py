@@ -51,6 +51,12 @@ def spoiled_notes(evidence: Evidence) -> tuple[str, ...]:
     )
 
 
+def crash_notes(evidence: Evidence) -> tuple[str, ...]:
+    if evidence.origin != "crash":
+        return ()
+    return ("This notebook's previous kernel died of it. Unless something changes, the same cell may kill this one.",)
+
+
 def overwrite_warnings(env: Mapping[str, str | None], assignments: Iterable[Assignment]) -> tuple[str, ...]:
     warnings = []
     sets_fraction = any(env.get(name) for name in settings.FRACTIONS)

@@ -3,6 +3,7 @@
 import math
 import types
 import typing
+from collections.abc import Iterable
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any, Literal, TypeVar
 
@@ -57,7 +58,7 @@ class Signal:
 
     @property
     def cited(self) -> str:
-        return self.quote if self.about == "forecast" else f"The log says: {self.quote}"
+        return self.quote if self.about in ("forecast", "observed") else f"The log says: {self.quote}"
 
 
 @dataclass(frozen=True)
@@ -103,11 +104,18 @@ class Evidence:
     plan: Plan | None = None
     call: str | None = None  # the failed call, as %convcheck would take it
     gaps: tuple[str, ...] = ()  # what could not be read, and what follows from that
+    read_since: tuple[str, ...] = ()  # after a crash, the variables that the new kernel has read already
 
     @property
     def here(self) -> bool:
-        """Whether it describes this process, so that its fixes can be applied."""
-        return self.origin in ("live", "warning", "check")
+        """Whether it describes this notebook, so that its fixes can be applied."""
+        return self.origin in ("live", "warning", "check", "crash")
+
+    def still_unread(self, variables: Iterable[str]) -> bool:
+        """Whether setting them takes no restart."""
+        if self.origin == "crash":
+            return set(variables).isdisjoint(self.read_since)
+        return self.origin == "check" and self.install is not None and set(variables).isdisjoint(self.install.fixed)
 
     @property
     def broken_setup(self) -> Signal | None:

@@ -1,7 +1,7 @@
 """The table of library messages. They are matched by text, never by version.
 
 Case and line breaks do not count. `{size}` is a size with a unit, `{bytes}` one without, `…` a gap,
-and any other `{name}` a word that is kept in the signal's values.
+`{map}` the allocator's picture of its pool, and any other `{name}` a word that is kept in the signal's values.
 """
 
 from typing import NamedTuple
@@ -98,11 +98,14 @@ MESSAGES = [
         "CUDA: out of memory",
         ": the resource allocation failed",
         "Status: out of memory",
-        "cuDNN cannot start in the GPU memory that is free",  # ours, in place of the crash of JAX 0.12
+        # convmagic's own, in place of a crash
+        "cuDNN cannot start in the GPU memory that is free",
+        "This conv killed the previous kernel with",
         "bytes for new constant",  # XLA takes a program's constants from the driver, not from the pool
     ),
     Message("driver-full", "", "cuda runtime error (2) : out of memory", r"^ at \S*thcstorage"),
     Message("driver-full", "", ") failed: out of memory", not_after=_NOT_A_GPU_CALL),
+    *_rows("reading", "occupancy", "bfc_allocator.cc:{line}] {map}"),
     *_rows("workspace", "minimum", "Minimum workspace size: {bytes}"),
     *_rows("workspace", "limit", "algorithm with workspace size of {size}"),
     *_rows(

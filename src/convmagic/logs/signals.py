@@ -13,6 +13,7 @@ _TOKEN = re.compile(r"(…|\{[a-z]+\})")
 _PIECES = {
     "…": r".{0,1500}?",
     "{size}": r"(?P<size>\d{1,20}(?:\.\d{1,9})?) ?(?P<unit>[kmgtp]i?b?|bytes|b)\b",
+    "{map}": r"(?P<map>[*x_]{100})",
     "{bytes}": r"(?P<size>\d{1,20})\b",
 }
 _DEVICE = re.compile(

@@ -2,6 +2,7 @@
 
 import ast
 import linecache
+import os
 import re
 import traceback
 from collections.abc import Iterable
@@ -11,6 +12,8 @@ from convmagic import settings
 from convmagic.evidence import Assignment, Place
 
 _LIBRARY = re.compile(r"[/\\](?:site|dist)-packages[/\\]|[/\\]lib[/\\]python3[^/\\]*[/\\]|^<(?!ipython-input)")
+_OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_ADDING = ("append", "appendleft", "extend", "insert", "setdefault", "update")
 _NAME = r"(?P<name>(?:XLA_|JAX_PLAT|CUDA_VIS|PYTORCH_CUDA_|PYTORCH_ALLOC|TF_FORCE_GPU)\w+)"
 _VALUE = r"""(?:(?P<q>["'])(?P<value>[^"']*)(?P=q)\s*(?:$|[#,;)}]))?"""
 _MAGIC = re.compile(rf"^\s*%(?:set_)?env\s+{_NAME}(?:\s*=\s*|\s+)(?P<value>\S.*?)\s*$")
@@ -29,7 +32,7 @@ class Cells:
         places = [
             Place(p.file, p.line, self._number(p.file), linecache.getline(p.file, p.line).strip()[:200] or None)
             for p in dict.fromkeys(stack)
-            if not _LIBRARY.search(p.file)
+            if not _LIBRARY.search(p.file) and not p.file.startswith(_OUR_FOLDER)
         ]
         in_cells = [place for place in places if place.cell is not None]
         # A conv in the user's own module: its line, then the cell that called it.
@@ -64,6 +67,16 @@ class Cells:
         steps = (call for call in calls if call.args and is_step(call) and not failed_in_arguments(call))
         return next(map(ast.unparse, steps), None)
 
+    def names_that_a_loop_fills(self, error: BaseException) -> set[str]:
+        """Of the loops in the user's code that were running at the failure."""
+        names = set()
+        for frame, line in traceback.walk_tb(error.__traceback__):
+            if frame.f_globals is self._namespace:
+                for loop in ast.walk(ast.parse("".join(linecache.getlines(frame.f_code.co_filename)))):
+                    if isinstance(loop, ast.For | ast.While) and loop.lineno <= line <= (loop.end_lineno or 0):
+                        names |= {name for node in ast.walk(loop) if (name := _filled_by(node))}
+        return names
+
     def _number(self, file: str) -> int | None:
         # File names do not hold the count in every front end, but the source is the same.
         if file not in self._numbers:
@@ -72,6 +85,18 @@ class Cells:
             matches = (n for n in range(len(cells) - 1, 0, -1) if source and cells[n].strip() == source)
             self._numbers[file] = next(matches, None)
         return self._numbers[file]
+
+
+def _filled_by(node: ast.AST) -> str | None:
+    """`history` for `history["loss"].append(x)`, `history[step] = x` or `history += [x]`."""
+    match node:
+        case ast.Call(ast.Attribute(target, method)) if method in _ADDING:
+            pass
+        case ast.AugAssign(target, ast.Add(), ast.List()) | ast.Subscript(target, ast.Name(), ast.Store()):
+            pass
+        case _:
+            return None
+    return re.split(r"\W", ast.unparse(target))[0]
 
 
 def assignments_in(source: str, cell: int | None) -> list[Assignment]:

@@ -7,12 +7,16 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from convmagic.fixes import HANDOVER_VARIABLE
+from convmagic.notebook.compile_watch import CompileWatch
 from convmagic.notebook.error_hook import ErrorHook
 from convmagic.notebook.jax_start import JaxStart
 
 if TYPE_CHECKING:
+    from convmagic.notebook.conv_guard import ConvGuard
     from convmagic.notebook.desk import Desk
     from convmagic.notebook.xla_log import XlaLog
+
+_DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg")  # the second is WSL's
 
 
 class Extension:
@@ -25,6 +29,8 @@ class Extension:
         self.log: XlaLog | None = None
         self._attach()
         self.start = JaxStart()
+        self._guard: ConvGuard | None = None
+        self._watch = CompileWatch(self._before_compiling)
         self._hook = ErrorHook(shell, self._explain)
         self._events = {"pre_run_cell": self._before_cell, "post_run_cell": self._after_cell}
         for name, callback in self._events.items():
@@ -33,6 +39,9 @@ class Extension:
         if HANDOVER_VARIABLE in os.environ and self.in_kernel:
             with contextlib.suppress(OSError, ValueError):  # the old card's time limit tells the user
                 self.desk.fixer.resume()
+        # At once, since the rest of this cell may be what killed the last kernel.
+        if loading := shell.displayhook.exec_result:
+            self._explain_last_death(loading.info)
 
     @property
     def busy(self) -> bool:
@@ -46,7 +55,16 @@ class Extension:
             self._desk = Desk(self)
         return self._desk
 
+    @property
+    def guard(self) -> "ConvGuard":
+        if self._guard is None:
+            from convmagic.notebook.conv_guard import ConvGuard
+
+            self._guard = ConvGuard(self.shell, saw_jax_start=not self.start.missed)
+        return self._guard
+
     def unload(self) -> None:
+        self._watch.close()
         self._hook.remove()
         self.start.close()
         for name, callback in self._events.items():
@@ -133,6 +151,27 @@ class Extension:
                 self.log.start_cell()
         except OSError as error:
             self._stop_gathering(error)
+        self._explain_last_death(info)
+
+    def _explain_last_death(self, cell: Any) -> None:
+        # A front end's own cells stay out of the history, and nobody sees their output.
+        remains = self.log.box.take_remains() if self.log and cell.store_history else None
+        if remains is None or not (remains.words or remains.stacks):
+            return
+        with contextlib.suppress(Exception):
+            from convmagic.notebook import crash
+
+            if report := crash.explain(remains):
+                self.guard.last_death = report.evidence
+                self.desk.show(report)
+                self.streams[0].flush()  # waits until the card has left this process
+
+    def _before_compiling(self) -> None:
+        try:
+            guard = self.guard
+        except Exception:  # as when convmagic was removed or upgraded under a running kernel
+            return
+        guard.before_compiling(self.log.box if self.log else None)
 
     def _after_cell(self, result: Any) -> None:
         # IPython sends this event without the one before it for an empty cell, and for the one that loads us.
@@ -141,12 +180,7 @@ class Extension:
         if self._cells:
             return
         if self.log:
-            self.log.flush()
-            if last_words := self.log.take_last_words():
-                from convmagic.notebook import crash
-
-                if report := crash.explain(last_words):
-                    self.desk.show(report)
+            self.log.end_cell()
         passed = result is not None and result.success
         if self._desk:
             self._desk.fixer.cell_finished(source, passed)
@@ -156,7 +190,7 @@ class Extension:
                 self._mention_trouble(started)
 
     def _mention_trouble(self, jax_started: bool) -> None:
-        if jax_started and not (os.path.exists("/dev/nvidiactl") or "pynvml" in sys.modules):
+        if jax_started and not (any(map(os.path.exists, _DRIVER_FILES)) or "pynvml" in sys.modules):
             jax_started = False  # no GPU here, so nothing to import or ask
         worth_reading = self.log is not None and self.log.worth_reading
         if not jax_started and not worth_reading:

@@ -29,25 +29,18 @@ def investigate(
     log: str,
 ) -> Report:
     """`failure` is the framework's link in the chain of `error`."""
-    readings = attempt(gpus.read_gpus) or ()  # first, while they still show the failure
     link, framework = failure
     cells = Cells(shell)
     stack = [Place(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(link.__traceback__)]
+    evidence = read_kernel(cells, stack[::-1])  # first, while the readings still show the failure
+    said = read_log(log, str(CappedText(str(link))))
     evidence = replace(
-        read_log(log, str(CappedText(str(link)))),
-        origin="live",
+        evidence,
         framework=framework,
-        time=datetime.now().astimezone().isoformat(timespec="seconds"),
         error=_one_line(link),
-        place=min(attempt(cells.user_places, reversed(stack)) or (), key=lambda p: p.cell is None, default=None),
-        gpus=readings,
-        host=attempt(host.read_host),
-        env=settings.relevant(os.environ),
-        assignments=attempt(cells.assignments) or (),
-        attempts=ledger.attempts(),
-        jax_version=frameworks.jax_version(),
+        signals=said.signals,
+        convs=said.convs,
         call=attempt(cells.failed_call, link) if framework == "jax" else None,
-        gaps=frameworks.gaps(),
     )
     if framework == "jax" and not evidence.signal("pool-full", "driver-full", "host-full", "unsupported"):
         evidence = replace(evidence, install=attempt(install.read_install))
@@ -60,9 +53,27 @@ def investigate(
     holders = None
     if evidence.on_host or device is not None:
         holders = attempt(arrays.find_holders, shell, device, request, error, earlier_error)
+    growing = attempt(cells.names_that_a_loop_fills, link) or set()
+    holders = tuple(replace(holder, grows=holder.name in growing) for holder in holders or ())
     spoiled = attempt(arrays.find_spoiled, shell) if framework == "jax" else None
-    evidence = replace(evidence, convs=matching.failing_first(convs), holders=holders or (), spoiled=spoiled or ())
+    evidence = replace(evidence, convs=matching.failing_first(convs), holders=holders, spoiled=spoiled or ())
     return causes.diagnose(evidence, log + str(CappedText("".join(traceback.format_exception(error)))))
+
+
+def read_kernel(cells: Cells, stack: list[Place]) -> Evidence:
+    """This kernel's readings and settings. `stack` has the innermost frame first."""
+    return Evidence(
+        gpus=attempt(gpus.read_gpus) or (),
+        origin="live",
+        time=datetime.now().astimezone().isoformat(timespec="seconds"),
+        place=min(attempt(cells.user_places, stack) or (), key=lambda place: place.cell is None, default=None),
+        host=attempt(host.read_host),
+        env=settings.relevant(os.environ),
+        assignments=attempt(cells.assignments) or (),
+        attempts=ledger.attempts(),
+        jax_version=frameworks.jax_version(),
+        gaps=frameworks.gaps(),
+    )
 
 
 def _with_program(evidence: Evidence, link: BaseException, request: int | None) -> Evidence:

@@ -11,7 +11,7 @@ class JaxStart:
     def __init__(self) -> None:
         self.env: dict[str, str] | None = None
         self.log = ""
-        self._seen = self._has_started()
+        self._seen = self.missed = self._has_started()
         logging.getLogger(_BRIDGE).addFilter(self._note)
 
     def close(self) -> None:

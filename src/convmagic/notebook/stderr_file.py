@@ -9,7 +9,6 @@ import contextlib
 import fcntl
 import mmap
 import os
-import stat
 import tempfile
 import threading
 import time
@@ -18,23 +17,20 @@ from collections.abc import Callable
 _POLL_INTERVAL = 0.1
 _CHUNK = 2**20
 _KEPT_ON_DISK = 2**20
-_LAST_WORDS = 2**16
 
 
 class StderrFile:
     """Calls `on_text` with new text, and with "" at each poll that finds none."""
 
-    def __init__(self, key: str, on_text: Callable[[str], None], server_log: int | None) -> None:
+    def __init__(self, path: str, on_text: Callable[[str], None], server_log: int | None) -> None:
         self.lock = threading.RLock()
         self._on_text: Callable[[str], None] | None = on_text
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._offset = self._released = 0
         self._pid = os.getpid()
-        folder = _private_folder()
-        self._path = os.path.join(folder, f"{key}.log")
-        self.last_words = _take_leftovers(folder, self._path)
+        self._path = path
 
-        with tempfile.TemporaryFile(dir=folder) as scratch:
+        with tempfile.TemporaryFile(dir=os.path.dirname(path)) as scratch:
             self._scratch = os.dup(scratch.fileno())
         self.check_room()
         writer = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o600)
@@ -49,6 +45,11 @@ class StderrFile:
             os.close(writer)
         # ipykernel 6 credits a threading.Thread's output to the cell that started it.
         _thread.start_new_thread(self._follow, ())
+
+    @property
+    def length(self) -> int:
+        """Of what has been passed on."""
+        return self._offset
 
     def drain(self) -> None:
         """Passes on what has been written so far."""
@@ -107,29 +108,6 @@ class StderrFile:
         ):
             region.madvise(mmap.MADV_REMOVE)
         self._released = end
-
-
-def _private_folder() -> str:
-    folder = os.path.join(tempfile.gettempdir(), f"convmagic-{os.getuid()}")
-    os.makedirs(folder, 0o700, exist_ok=True)
-    status = os.lstat(folder)
-    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid() or status.st_mode & 0o077:
-        raise PermissionError(f"{folder} is not private")
-    return folder
-
-
-def _take_leftovers(folder: str, own_path: str) -> str:
-    """Returns the end of what this notebook's last kernel left, and deletes week-old leftovers."""
-    last_words = ""
-    for entry in os.scandir(folder):
-        with contextlib.suppress(OSError), open(entry.path, "rb") as file:
-            if entry.path == own_path:
-                file.seek(max(entry.stat().st_size - _LAST_WORDS, 0))
-                last_words = file.read().decode(errors="replace")
-                os.unlink(entry.path)
-            elif time.time() - entry.stat().st_mtime > 7 * 86400 and _has_no_writer(file.fileno()):
-                os.unlink(entry.path)
-    return last_words
 
 
 def _has_no_writer(descriptor: int) -> bool:

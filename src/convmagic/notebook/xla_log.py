@@ -10,6 +10,7 @@ from typing import Any
 
 from convmagic.logs.excerpt import CappedText, fold_repeats
 from convmagic.logs.records import RecordSplitter
+from convmagic.notebook.black_box import BlackBox
 from convmagic.notebook.stderr_file import StderrFile
 
 _TROUBLE = r"taking a while|fallback algorithms|Difference at|Results mismatch|Results do not match"
@@ -25,19 +26,22 @@ class XlaLog:
         # Without this descriptor the kernel does not show descriptor 2 in cells, and neither do we.
         server_log = getattr(stderr, "_original_stdstream_copy", None)
         self._echo = server_log is not None
-        connection_file = getattr(shell.kernel.parent, "connection_file", "") or str(os.getpid())
-        self._file = StderrFile(os.path.basename(connection_file), self._receive, server_log)
-        atexit.register(self._file.close)
+        self.box = BlackBox(shell)
+        try:
+            self._file = StderrFile(self.box.log_path, self._receive, server_log)
+        except OSError:
+            self.box.close()
+            raise
+        atexit.register(self._close_files)
 
     @property
     def worth_reading(self) -> bool:
         """A cheap test, so that harmless noise costs a cell nothing."""
         return bool(self._text) and bool(re.search(_TROUBLE, str(self._text)))
 
-    def take_last_words(self) -> str:
-        """What this notebook's previous kernel left, once."""
-        words, self._file.last_words = self._file.last_words, ""
-        return words
+    def end_cell(self) -> None:
+        self.flush()
+        self.box.note(survived=self._file.length, readings=None)
 
     def flush(self) -> None:
         with self._file.lock:
@@ -64,8 +68,12 @@ class XlaLog:
 
     def close(self) -> None:
         self.flush()
+        self._close_files()
+        atexit.unregister(self._close_files)
+
+    def _close_files(self) -> None:
         self._file.close()
-        atexit.unregister(self._file.close)
+        self.box.close()
 
     def _begin(self) -> None:
         self._text = CappedText()

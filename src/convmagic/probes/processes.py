@@ -21,9 +21,7 @@ def describe_gpu_user(pid: int) -> str | None:
     folder = Path("/proc", str(pid))
     with contextlib.suppress(PermissionError):
         # In a container NVML may give the host's PIDs, which name unrelated processes here.
-        if not any(
-            str(attempt(os.readlink, fd)).startswith(("/dev/nvidia", "/dev/dxg")) for fd in (folder / "fd").iterdir()
-        ):
+        if not any(str(attempt(os.readlink, fd)).startswith(_GPU_FILES) for fd in (folder / "fd").iterdir()):
             return None
     name = (folder / "comm").read_text(errors="replace").strip()
     arguments = _fields(folder / "cmdline")

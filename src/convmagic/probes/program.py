@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from convmagic.evidence import Conv
 from convmagic.logs import hlo, op_names, stablehlo
-from convmagic.probes import exceptions, frameworks
+from convmagic.probes import compilation, exceptions, frameworks
 from convmagic.probes.guard import attempt
 
 _TIME_LIMIT = 0.15
@@ -35,7 +35,7 @@ def same_size(size: int, request: int | None) -> bool:
 def _being_compiled(error: BaseException) -> Program | None:
     # Under IPython, JAX leaves its own frames in the traceback.
     for frame, _ in reversed(exceptions.frames(error)):
-        if "compile" in frame.f_code.co_name:
+        if "compil" in frame.f_code.co_name:
             for value in frame.f_locals.values():
                 if type(value).__name__ == "Module" and "mlir" in type(value).__module__:
                     return Program(_convs_in(value))
@@ -63,14 +63,31 @@ def _being_run(message: str, request: int | None, on_host: bool) -> Program | No
                 by_size.append(by_name[-1])
         if time.monotonic() > deadline or len(by_size) == _MOST_TIES:
             break
-    matches = by_size or (by_name[:1] if named else [])
-    if not matches:
+    forgotten, sure = ([], False) if by_size else _forgotten(named and named[1], request)
+    matches = by_size or (by_name[:1] if named and not sure else [])
+    if not matches and not forgotten:
         return None
-    programs = dict.fromkeys(_convs_of(text, on_host) for text, _ in matches)
+    programs = dict.fromkeys([*(_convs_of(text, on_host) for text, _ in matches), *forgotten])
     convs = [conv for program in programs for conv in program]
-    if len(matches) == 1 and len(convs) == 1 and convs[0].bytes * 2 >= (request or math.inf):
+    if len(matches) + len(forgotten) == 1 and len(convs) == 1 and convs[0].bytes * 2 >= (request or math.inf):
         convs = [replace(convs[0], failed=True)]
-    return Program(convs, *min(sizes for _, sizes in matches))
+    return Program(convs) if forgotten else Program(convs, *min(sizes for _, sizes in matches))
+
+
+def _forgotten(name: str | None, request: int | None) -> tuple[list[tuple[Conv, ...]], bool]:
+    """The convs of the newest program that JAX has dropped and that may be the one, and whether its size says so."""
+    dropped = [
+        tuple(stablehlo.convs_in_module(program.text))
+        for program in reversed(list(compilation.recent))
+        if program.module() is None and (name is None or _words(program.name) == _words(name))
+    ]
+    by_size = [convs for convs in dropped if any(same_size(conv.result.bytes, request) for conv in convs)]
+    return by_size[:1] or (dropped[:1] if name else []), bool(by_size)
+
+
+def _words(name: str) -> list[str]:
+    """JAX and XLA differ in the punctuation of a program's name."""
+    return re.findall(r"[^\W_]+", name)
 
 
 def recent_convs() -> list[Conv]:
@@ -97,11 +114,7 @@ def _as_written(compiled: str) -> list[Conv] | None:
     name = re.findall(r"HloModule ([^,]+)", header)[0]
     cache = sys.modules["jax._src.interpreters.pxla"]._cached_compilation
     modules = {id(module): module for key in cache.cache_keys() if (module := key[0]()) is not None}.values()
-    named = [
-        m
-        for m in modules
-        if re.findall(r"[^\W_]+", m.operation.attributes["sym_name"].value) == re.findall(r"[^\W_]+", name)
-    ]
+    named = [module for module in modules if _words(compilation.module_name(module)) == _words(name)]
     if len(named) > 1:
         signature = hlo.shapes(header.partition("entry_computation_layout")[2])
         named = [module for module in named if stablehlo.shapes(_main_type(module)) == signature]
@@ -115,7 +128,7 @@ def _main_type(module: Any) -> str:
 
 
 def _convs_in(module: Any) -> list[Conv]:
-    return stablehlo.convs_in_module(module.operation.get_asm(enable_debug_info=True, large_elements_limit=8))
+    return stablehlo.convs_in_module(compilation.module_text(module))
 
 
 def _buffer_sizes(stats: Any, text: str) -> list[int]:

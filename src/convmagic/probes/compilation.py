@@ -1,0 +1,77 @@
+"""The compilation that JAX is beginning in this thread, and those that it began lately."""
+
+import os
+import sys
+import traceback
+import weakref
+from collections import deque
+from dataclasses import dataclass
+from typing import Any
+
+from convmagic import settings
+from convmagic.probes import frameworks
+
+_NO_AUTOTUNING = "xla_gpu_autotune_level"
+_BRANCHES = ("stablehlo.case", "stablehlo.if")
+
+
+@dataclass(frozen=True)
+class Compilation:
+    name: str
+    module: "weakref.ref[Any]"  # a strong reference would keep the program's constants
+    text: str  # empty if it has no conv
+    gpu: int | None
+    autotunes: bool
+    may_use_cudnn: bool
+
+
+# JAX forgets a function that was jitted inline as soon as it has been called, before its failure surfaces.
+recent: deque[Compilation] = deque(maxlen=16)
+
+
+def begin() -> Compilation:
+    """Raises if JAX's private parts are not as expected."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    call = next(frame for frame in frames if frame.f_code.co_name == "_cached_compilation").f_locals
+    module = call["computation"]
+    text = module_text(module)
+    level = dict(call["compiler_options_kvs"]).get(_NO_AUTOTUNING)
+    compilation = Compilation(
+        name=module_name(module),
+        module=weakref.ref(module),
+        text=text if "hlo.convolution" in text else "",
+        gpu=gpu_ordinal(call["backend"], call["da"]),
+        autotunes=level != 0 and f"--{_NO_AUTOTUNING}=0" not in os.environ.get(settings.XLA_FLAGS, ""),
+        may_use_cudnn=any(word in text for word in ("hlo.convolution", "hlo.dot", "hlo.custom_call", "hlo.composite")),
+    )
+    recent.append(compilation)
+    return compilation
+
+
+def gpu_ordinal(backend: Any, devices: Any) -> int | None:
+    own = (device for device in devices if device.process_index == backend.process_index())
+    return int(next(own).local_hardware_id) if backend is frameworks.jax_clients().get("cuda") else None
+
+
+def module_name(module: Any) -> str:
+    return str(module.operation.attributes["sym_name"].value)
+
+
+def module_text(module: Any) -> str:
+    return str(module.operation.get_asm(enable_debug_info=True, large_elements_limit=8, assume_verified=True))
+
+
+def must_convolve(module: Any) -> bool:
+    """Whether a conv is sure to reach cuDNN. XLA drops one that is empty, or in a branch that is never taken."""
+    functions = {op.attributes["sym_name"].value: op for op in module.body.operations if "sym_name" in op.attributes}
+    pending = [functions.pop("main")]
+    for parent in pending:
+        for op in (op for region in parent.regions for block in region for op in block):
+            name = op.operation.name
+            if name == "stablehlo.convolution" and all(all(value.type.shape) for value in (*op.operands, *op.results)):
+                return True
+            if name == "func.call":
+                pending += filter(None, [functions.pop(op.attributes["callee"].value, None)])
+            elif op.regions and name not in _BRANCHES:
+                pending.append(op)
+    return False

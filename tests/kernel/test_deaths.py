@@ -1,0 +1,196 @@
+"""A conv that would kill the kernel is stopped, and a death that comes all the same is explained."""
+
+from importlib.metadata import version
+
+import pytest
+from support import fake_gpu
+from support.kernel import wait_for, widget_of
+
+from convmagic.units import numbers
+
+hears_compilations = pytest.mark.skipif(numbers(version("jax")) < (0, 7), reason="this JAX has no such listener")
+
+FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
+START = "from support import fake_gpu; fake_gpu.start_jax_that_dies({})\n"
+TRAIN = fake_gpu.training_cell()
+CONV = """\
+import jax, jax.numpy as jnp
+conv = lambda x, w: jax.lax.conv(x, w, (1, 1), "SAME")
+x, w = jnp.ones((2, 4, 8, 8)), jnp.ones((4, 4, 3, 3))
+"""
+SAY = f"import ctypes, os, signal\nos.write(2, {fake_gpu.LAST_WORDS!r})\n"
+SEGFAULT = "ctypes.string_at(0)"
+
+
+@pytest.fixture
+def start(start_kernel, tmp_path):
+    fake_gpu.add_to_startup(tmp_path)
+    return lambda **options: start_kernel(JAX_PLATFORMS="cpu", **options)
+
+
+def leave(kernel, mib):
+    (kernel.folder / "neighbour.txt").write_text(str(fake_gpu.FULL_NEIGHBOUR - (mib - 3) * fake_gpu.MIB))
+
+
+def dies(kernel, code):
+    request = kernel.start(code)
+    kernel.until(lambda: not kernel.manager.is_alive(), 60)
+    return kernel.cells[request]
+
+
+def revive(kernel):
+    kernel.manager.restart_kernel(now=True)
+    kernel.client.wait_for_ready(60)
+
+
+@hears_compilations
+def test_the_conv_is_stopped_with_the_ordinary_card_and_its_button_cures(start):
+    kernel = start()
+    cell = kernel.run(START.format("") + TRAIN)  # imports JAX in the very cell that compiles
+    report = kernel.report()
+    assert (cell.status, len(cell.cards), report["cause"]) == ("error", 1, "headroom")
+    assert "convmagic stopped the compilation" in cell.traceback
+    assert len(report["convs"]) == 8
+    assert ["f32[32,64,64,3]", "f32[3,3,3,64]"] in [conv["operands"] for conv in report["convs"]]
+    assert {conv["source"]["line"] for conv in report["convs"]} == {10}
+    assert (report["fixes"][0]["env"], report["fixes"][0]["restart"]) == ({FRACTION: "0.72"}, True)
+    assert kernel.run(TRAIN).status == "error"
+    kernel.restart_with(lambda: kernel.click(widget_of(kernel.run(TRAIN)), "fix:smaller-pool"))
+    assert not kernel.ok(START.format("") + TRAIN).cards
+
+
+@hears_compilations
+def test_no_program_that_would_run_is_stopped(start):
+    kernel = start()
+    kernel.ok(START.format("") + CONV)
+    kernel.ok("x @ x")
+    kernel.ok("jax.jit(lambda x, w: jax.lax.cond(True, lambda: x, lambda: conv(x, w)))(x, w)")
+    kernel.ok("conv(x[:0], w)")
+    for nested in (
+        "jax.jit(lambda x, w: jax.jit(conv)(x, w) + 1)",
+        "lambda x, w: jax.lax.map(lambda x: conv(x, w), x[None])",
+    ):
+        assert kernel.run(f"({nested})(x, w)").cards
+    leave(kernel, 24)
+    kernel.ok("conv(x, w)")
+    leave(kernel, 3)
+    kernel.ok("conv(x[:1], w)")  # cuDNN has started
+
+
+@hears_compilations
+def test_a_fault_in_the_guard_stops_nothing_and_unloading_removes_it(start):
+    kernel = start()
+    kernel.ok(START.format("") + CONV + "from convmagic.probes import compilation; compilation.begin = None")
+    leave(kernel, 100)
+    assert not kernel.ok("conv(x, w)").cards
+    kernel.ok("%unload_ext convmagic\nimport faulthandler, sys")
+    assert kernel.value("jax._src.monitoring.get_scalar_listeners(), faulthandler.is_enabled()") == ([], False)
+    assert not kernel.value("[finder for finder in map(str, sys.meta_path) if 'convmagic.' in finder]")
+
+
+@hears_compilations
+@pytest.mark.parametrize("last_words", [True, False])
+def test_a_death_is_explained_from_the_readings_and_cured_in_place(start, last_words):
+    kernel, begin = start(), START.format(f"last_words={last_words}, trial=False")
+    dies(kernel, begin + TRAIN)
+    revive(kernel)
+    cell = kernel.ok("kept = 1\n%load_ext convmagic")
+    report = kernel.report()
+    assert (len(cell.cards), report["cause"], len(report["convs"])) == (1, "headroom", 8)
+    assert "left 3 MiB" in report["findings"][0]["summary"]
+    assert (report["fixes"][0]["env"], report["fixes"][0]["restart"]) == ({FRACTION: "0.72"}, False)
+    kernel.click(widget_of(cell), "fix:smaller-pool")
+    assert not kernel.ok(begin + TRAIN).cards
+    assert kernel.value("kept") == 1
+
+
+@hears_compilations
+def test_run_all_stops_once_at_the_conv_that_killed_the_last_kernel(start):
+    kernel, cell = start(), START.format("trial=False") + CONV + "conv(x, w)"
+    dies(kernel, cell)
+    revive(kernel)
+    loading, failing, rest = map(kernel.finish, [kernel.start(code) for code in ("%load_ext convmagic", cell, "1")])
+    assert [(c.status, len(c.cards)) for c in (loading, failing, rest)] == [("ok", 1), ("error", 1), ("aborted", 0)]
+    assert "killed the previous kernel with 3 MiB" in failing.traceback
+    assert kernel.report()["fixes"][0]["restart"]
+    dies(kernel, "conv(x, w)")
+
+
+def test_last_words_alone_are_explained_before_the_loading_cell_dies_again(start):
+    kernel = start()
+    dies(kernel, SAY + SEGFAULT)
+    revive(kernel)
+    (card,) = dies(kernel, f"%load_ext convmagic\n{SAY}{SEGFAULT}").cards
+    assert "headroom" in card
+    revive(kernel)
+    kernel.ok("%load_ext convmagic")
+    assert "no restart" in kernel.ok("%convcheck --fix grow-on-demand").stream("stdout")
+    assert kernel.env("XLA_PYTHON_CLIENT_PREALLOCATE") == "false"
+
+
+@pytest.mark.parametrize("naming", ["%env JPY_SESSION_NAME=/n/{}.ipynb", "__vsc_ipynb_file__ = '/n/{}.ipynb'"])
+def test_a_notebook_is_known_by_its_name_under_a_new_connection_file(start, naming):
+    def opened(name):
+        kernel = start(load=False)
+        return kernel, kernel.ok(f"{naming.format(name)}\n%load_ext convmagic").cards
+
+    first, _ = opened("a")
+    second, cards = opened("a")  # while the first is alive
+    assert not cards
+    second.manager.shutdown_kernel()
+    dies(first, SAY + SEGFAULT)
+    assert [len(opened(name)[1]) for name in ("b", "a")] == [0, 1]
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        [f"{SAY}os.kill(os.getpid(), signal.SIGKILL)"],
+        [f"{SAY}os._exit(0)"],
+        [f"{SAY}os.system('echo terminate called >&2')", "os.kill(os.getpid(), signal.SIGTERM)"],
+        [f"{SAY}if not os.fork(): {SEGFAULT}\nos.wait()\nos.kill(os.getpid(), signal.SIGKILL)"],
+        [SAY, SEGFAULT],
+    ],
+    ids=["killed", "exited", "a child's fatal record", "a fork's crash", "a crash that is not ours"],
+)
+def test_other_endings_raise_nothing(start, cells):
+    kernel = start()
+    for code in cells[:-1]:
+        kernel.ok(code)
+    dies(kernel, cells[-1])
+    revive(kernel)
+    assert kernel.ok("%load_ext convmagic").outputs == []
+    kernel.manager.shutdown_kernel()
+    assert wait_for(lambda: not list(kernel.folder.glob("tmp/convmagic-*/*")))
+
+
+def test_signal_handlers_that_were_there_first_are_left_alone(start):
+    kernel = start(load=False)
+    kernel.ok("import faulthandler, signal\nsignal.signal(signal.SIGFPE, print)\n%load_ext convmagic")
+    assert not kernel.value("faulthandler.is_enabled()")
+
+
+@hears_compilations
+def test_a_function_that_was_jitted_inline_still_shows_its_conv(kernel):
+    kernel.ok(CONV + "other = jax.jit(lambda x, w: conv(x, w))\nother(x, w)")
+    error = "RESOURCE_EXHAUSTED: Out of memory while trying to allocate 3.00KiB. [executable_name='jit__lambda']"
+    kernel.run(f"jax.jit(lambda x, w: conv(x, w))(jnp.ones((3, 4, 8, 8)), w)\nraise ValueError({error!r})")
+    (conv,) = kernel.report()["convs"]
+    assert (conv["operands"], conv["failed"]) == (["f32[3,4,8,8]", "f32[4,4,3,3]"], True)
+
+
+def test_a_list_that_the_failing_loop_fills_is_named_whatever_was_asked_for(gpu_kernel):
+    gpu_kernel.ok(
+        "import jax.numpy as jnp\nfrom convmagic.evidence import Pool\n"
+        "from convmagic.probes import arrays, frameworks\n"
+        "frameworks.jax_pools = lambda: {0: Pool(100 * 2**30, 100 * 2**30, 104 * 2**30, 104 * 2**30)}\n"
+        "arrays._jax_bytes = lambda array, gpu: 10 * 2**30"
+    )
+    full = "raise ValueError('RESOURCE_EXHAUSTED: Out of memory while trying to allocate 5.00GiB.')"
+    fill = "logs = {'maps': []}\nfor step in range(10):\n    logs['maps'].append(jnp.ones(3) * step)\n"
+    gpu_kernel.run(f"{fill}    if step == 9: {full}")
+    report = gpu_kernel.report()
+    assert report["findings"][0]["summary"].startswith("logs holds 10 arrays")
+    assert report["fixes"][0]["id"] == "keep-less"
+    gpu_kernel.run(fill + full)  # a dataset that was loaded before
+    assert gpu_kernel.report()["fixes"][0]["id"] != "keep-less"
