@@ -1,5 +1,6 @@
 """Turns JAX's convolution and GPU memory failures into one card. Start with `%load_ext convmagic`."""
 
+import os
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -32,8 +33,14 @@ def last_report() -> "Report | None":
 
 
 def load_ipython_extension(shell: Any) -> None:
+    from convmagic.fixes import VSCODE_VARIABLE
     from convmagic.notebook.extension import Extension
 
+    if VSCODE_VARIABLE in os.environ:  # first, so that the extension finds the notebook's name
+        from convmagic.fixes import vscode
+        from convmagic.probes.guard import attempt
+
+        attempt(vscode.restore, shell)
     if getattr(shell, "_convmagic", None) is None:
         shell._convmagic = Extension(shell)
 

@@ -6,7 +6,9 @@ import os
 import queue
 import re
 import sys
+import tempfile
 import time
+import uuid
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -15,6 +17,13 @@ from jupyter_client.kernelspec import KernelSpec
 
 TESTS = Path(__file__).parents[1]
 WIDGET = "application/vnd.jupyter.widget-view+json"
+# Colab's own start-up lines run as cells too, after the extensions have loaded.
+COLAB_CONFIG = """\
+c.IPKernelApp.capture_fd_output = False
+c.HistoryManager.hist_file = ":memory:"
+c.InteractiveShellApp.reraise_ipython_extension_failures = True
+c.InteractiveShellApp.exec_lines = ["pass"]
+"""
 
 
 def kernel_env(folder, **changes):
@@ -63,10 +72,16 @@ class Cell:
 
 
 class Kernel:
-    def __init__(self, folder, **env):
+    def __init__(self, folder, like_colab=False, python=sys.executable, **env):
         self.folder = folder
         self.manager = KernelManager()
-        argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+        if like_colab:
+            profile = folder / "ipython/profile_default"
+            profile.mkdir(parents=True, exist_ok=True)
+            (profile / "ipython_config.py").write_text(COLAB_CONFIG)
+            # A socket's path must be short, and pytest's folders are not.
+            self.manager.transport, self.manager.ip = "ipc", f"{tempfile.gettempdir()}/kernel-{uuid.uuid4().hex[:8]}"
+        argv = [str(python), "-m", "ipykernel_launcher", "-f", "{connection_file}"]
         self.manager._kernel_spec = KernelSpec(argv=argv, language="python")
         self.server_log = folder / "server.log"
         self._log_file = self.server_log.open("ab")

@@ -2,3 +2,4 @@
 
 # Set only between convmagic's restart and the new kernel's loading of the extension.
 HANDOVER_VARIABLE = "CONVMAGIC_HANDOVER"
+VSCODE_VARIABLE = "CONVMAGIC_VSCODE"

@@ -1,21 +1,27 @@
 """Restarts the kernel by replacing its process, so that the front end never sees it die."""
 
 import contextlib
+import json
 import os
 import subprocess
 import sys
 import threading
 from collections.abc import Mapping, Sequence
 from operator import attrgetter
+from pathlib import Path
 from typing import Any
 
 from convmagic import settings
-from convmagic.fixes import shutdown
+from convmagic.fixes import shutdown, vscode
 from convmagic.probes.guard import attempt
 
-_EXTENSION_FLAG = "--ext=convmagic"
+_ENTRY = Path(os.path.abspath(__file__)).with_name("entry") / "convmagic_restarted.py"
+_CAN_USE_ENTRY = not sys.flags.ignore_environment and os.pathsep not in str(_ENTRY)  # it goes on PYTHONPATH
+# Colab turns this on, and an extension that fails to load then kills the kernel.
+_FATAL_LOADS = "--IPKernelApp.reraise_ipython_extension_failures"
 _REPLY_TIME = 0.3  # for the last messages to reach the front end
 _TIME_LIMIT = 10.0
+_TRIAL_LIMIT = 30.0
 # What a restart uses of ipykernel, none of which it promises to keep.
 _KERNEL_PARTS = ("_aborting", "io_loop", "parent.close", "parent.cleanup_connection_file", "parent.iopub_thread")
 
@@ -34,15 +40,58 @@ def obstacle(shell: Any, changes: Mapping[str, str | None]) -> str | None:
         return "This kernel was not started from a connection file, so it cannot restart itself."
     if not os.access(sys.executable, os.X_OK) or not os.path.isdir(shell.starting_dir):
         return "This kernel's Python or its starting folder is gone, so it cannot restart itself."
-    # Python does not read JAX's variables, but it may need a folder on the library path.
-    if not changes.keys() <= set(settings.RELEVANT) and not attempt(_python_starts, changes):
-        return "Python does not start with these settings, so the kernel was left running."
+    folders = (shell.starting_dir, getattr(shell.kernel.parent, "connection_dir", ""))
+    if not any(os.path.exists(os.path.join(folder, shell.kernel.parent.connection_file)) for folder in folders):
+        return "This kernel's connection file is gone, so the notebook would not find a new one."
+    if not _ENTRY.exists():
+        return "convmagic's files have been moved or removed since it was loaded, so it cannot restart the kernel."
+    if failure := _failure_to_start(shell, changes):
+        return f"A new kernel would not start ({failure}), so this one was left running."
     return None
 
 
-def _python_starts(changes: Mapping[str, str | None]) -> bool:
-    command, env = [sys.executable, "-c", "import zmq"], settings.changed(os.environ, changes)
-    return subprocess.run(command, env=env, capture_output=True, timeout=_TIME_LIMIT).returncode == 0
+def _failure_to_start(shell: Any, changes: Mapping[str, str | None]) -> str | None:
+    """Tries the kernel's imports in a child. A fix, an edit to os.environ or a pip install may have broken them."""
+    modules = {"ipykernel.kernelapp", type(shell.kernel).__module__} - {"__main__"}
+    # A launcher that is a script may build its own path.
+    own_path = [] if "-m" in sys.orig_argv else _absolute_path()
+    program = f"import sys; sys.path[:] = [*filter(None, sys.path), *sys.argv[1:]]; import {', '.join(modules)}"
+    try:
+        child = subprocess.run(
+            [sys.executable, "-c", program, *own_path],
+            env=_environment(changes),
+            cwd=shell.starting_dir,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
+            timeout=_TRIAL_LIMIT,
+        )
+    except subprocess.TimeoutExpired:
+        return f"its imports took over {_TRIAL_LIMIT:.0f} s"
+    except (OSError, ValueError) as error:
+        return str(error)
+    errors = [line for line in child.stderr.splitlines() if "Error" in line] or [f"exit status {child.returncode}"]
+    return errors[-1][:200] if child.returncode else None
+
+
+def _absolute_path() -> list[str]:
+    # A relative entry has no meaning once the current folder is deleted.
+    return [folder for entry in sys.path if isinstance(entry, str) and (folder := attempt(os.path.abspath, entry))]
+
+
+def _environment(changes: Mapping[str, str | None]) -> dict[str, str]:
+    env = settings.changed(os.environ, changes)
+    if _CAN_USE_ENTRY:
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_ENTRY.parent), env.get("PYTHONPATH")]))
+        inherited = getattr(sys.modules.get(_ENTRY.stem), "earlier_path", [])
+        env["CONVMAGIC_EARLIER_PATH"] = json.dumps(list(dict.fromkeys([*_absolute_path(), *inherited])))
+    return env
+
+
+def _command() -> list[str]:
+    extensions = [*([f"--ext={_ENTRY.stem}"] if _CAN_USE_ENTRY else []), "--ext=convmagic"]
+    kept = [word for word in sys.orig_argv[1:] if word not in extensions and not word.startswith(_FATAL_LOADS)]
+    return [sys.executable, *kept, *extensions, f"{_FATAL_LOADS}=False"]
 
 
 def schedule(shell: Any, changes: Mapping[str, str | None], streams: Sequence[Any]) -> None:
@@ -54,9 +103,8 @@ def schedule(shell: Any, changes: Mapping[str, str | None], streams: Sequence[An
 
 
 def _restart(shell: Any, changes: Mapping[str, str | None], streams: Sequence[Any]) -> None:
-    env = settings.changed(os.environ, changes)
-    argv = [sys.executable, *(argument for argument in sys.orig_argv[1:] if argument != _EXTENSION_FLAG)]
-    folder = shell.starting_dir
+    env = _environment({**changes, **(attempt(vscode.remember, shell) or {})})
+    command, folder = _command(), shell.starting_dir
     only_once = threading.Lock()
 
     def replace_process() -> None:
@@ -69,7 +117,7 @@ def _restart(shell: Any, changes: Mapping[str, str | None], streams: Sequence[An
                 os.dup2(stream._original_stdstream_copy, descriptor)
         try:
             os.chdir(folder)
-            os.execve(sys.executable, [*argv, _EXTENSION_FLAG], env)
+            os.execve(sys.executable, command, env)
         finally:
             os._exit(1)  # half shut down is worse than dead: the server starts a new kernel
 

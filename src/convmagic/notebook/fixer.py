@@ -26,6 +26,7 @@ class Fixer:
         self._extension, self._shell, self._desk = extension, extension.shell, desk
         self._restart_env: dict[str, str | None] | None = None  # of the restart that is due
         self._unannounced: Status | None = None
+        self._count_at_restart: int | None = None
         self._known_overwrites: dict[str, str | None] = {}
 
     def apply(self, fix_id: str) -> Status:
@@ -72,7 +73,8 @@ class Fixer:
     def cell_finished(self, source: str | None, passed: bool) -> None:
         if self._restart_env is not None:
             self._begin_restart()
-        if self._unannounced:
+        # Colab's and VS Code's own cells stay out of the history, and nobody sees what they print.
+        if self._unannounced and self._shell.execution_count != self._count_at_restart:
             if not (self._desk.card and self._desk.card.answered):
                 print(status_text(self._unannounced))
             self._unannounced = None
@@ -110,7 +112,7 @@ class Fixer:
         else:
             warnings = overwrite_warnings(actual, state.evidence.assignments if state.evidence else ())
             status = _in_force(f"Restarted. In force: {_describe(actual)}", ledger.settings(), *warnings, next_step)
-        self._unannounced = status
+        self._unannounced, self._count_at_restart = status, self._shell.execution_count
         if state.evidence:
             self._desk.report = causes.diagnose(state.evidence, state.log)
             if state.widget_id:
