@@ -1,7 +1,7 @@
 // The live card. Python draws all of it; this file fills the slots and carries clicks.
 //
-// To the kernel:   watch {view, sight}, hello, bug-report, ask {click}, act {action, token}
-// From the kernel: heard, token {token, click}, acted {fresh}, bug-report {text}, retire
+// To the kernel:   watch {view, sight}, hello, ask {click}, act {action, token}, log, folded-log, bug-report
+// From the kernel: heard, token {token, click}, acted {fresh}, retire, and log, folded-log or bug-report {text}
 
 const HEARTBEAT_MS = 10_000;
 const ANSWER_MS = 3_000;
@@ -17,6 +17,9 @@ const NOT_CONFIRMED = [
   "The restart was not confirmed.",
   "Restart the kernel yourself, and run these lines before JAX does anything:",
 ];
+const FILE_NAMES = { log: "convmagic.log", "bug-report": "convmagic-report.md" };
+const SILENT = "The kernel did not answer: a cell is running, or this card belongs to an earlier kernel.";
+const LOG_PENDING = "The kernel has the log. It shows here once no cell is running, unless that kernel is gone.";
 
 function element(name, className, text) {
   return Object.assign(document.createElement(name), { className, textContent: text ?? "" });
@@ -46,16 +49,43 @@ async function copy(button) {
     await navigator.clipboard.writeText(lines.textContent);
     button.textContent = "Copied";
   } catch {
+    // A frame that is denied the clipboard may still copy what is selected.
     getSelection().selectAllChildren(lines);
-    button.textContent = "Selected";
+    if (!document.execCommand?.("copy")) {
+      button.textContent = /Mac|iP/.test(navigator.platform) ? "Press ⌘C" : "Press Ctrl+C";
+      return;
+    }
+    button.textContent = "Copied";
   }
   setTimeout(() => (button.textContent = "Copy"), 1500);
 }
 
-function download(text, name) {
+/** Says under a download's button how it went, in place of what was said before. */
+function showBelow(button, ...children) {
+  const row = button.parentElement;
+  if (row.nextElementSibling?.matches(".cm-download")) row.nextElementSibling.remove();
+  const note = Object.assign(element("div", "cm-download"), { role: "status" });
+  note.append(...children);
+  row.after(note);
+}
+
+function download(button, text, remark) {
   const href = URL.createObjectURL(new Blob([text], { type: "text/plain" }));
-  Object.assign(document.createElement("a"), { href, download: name }).click();
+  const link = Object.assign(document.createElement("a"), { href, download: FILE_NAMES[button.dataset.download] });
+  // VS Code saves the file only if the click reaches the body.
+  document.body.append(link);
+  link.click();
+  link.remove();
   setTimeout(() => URL.revokeObjectURL(href), 60_000);
+
+  // A sandbox blocks a download without telling the page, so the way around it is always offered.
+  const copyButton = Object.assign(element("button", "cm-small", "Copy"), { type: "button" });
+  copyButton.dataset.copy = "";
+  const snippet = element("div", "cm-snippet");
+  snippet.append(Object.assign(element("pre", "", text), { tabIndex: 0 }), copyButton);
+  const fold = element("details", "");
+  fold.append(element("summary", "", "No file? Some front ends block downloads. Copy the text from here."), snippet);
+  showBelow(button, ...(remark ? [element("p", "cm-warning", remark)] : []), fold);
 }
 
 function sortBy(header) {
@@ -116,6 +146,9 @@ function render({ model, el }) {
 
   const slot = (name) => root.querySelector(`[data-slot="${name}"]`);
   const sight = reportSight(model, root, lifetime.signal);
+  const log = root.querySelector(".cm-log > pre");
+  // The hidden twin already has the log on this page, and needs no kernel.
+  const savedLog = () => document.querySelector(`.${CSS.escape(model.get("twin_id"))} .cm-log > pre`)?.textContent;
   let click = null;
   let restartTimer = null;
 
@@ -135,16 +168,40 @@ function render({ model, el }) {
     );
   };
 
+  const showLog = () => {
+    log.textContent = savedLog() ?? LOG_PENDING;
+    if (log.textContent === LOG_PENDING) send(model, { type: "folded-log" });
+  };
+  const downloadWithoutKernel = (button) => {
+    const text = button.dataset.download === "log" && savedLog();
+    if (text) download(button, text, `${SILENT} So the file has the log as shown here, with its repeats counted.`);
+    else showBelow(button, element("p", "cm-warning", `${SILENT} Only that kernel can write the file, when it is idle.`));
+  };
+
+  const releaseButton = () => {
+    const { button, timer } = click;
+    clearTimeout(timer);
+    button.removeAttribute("aria-busy");
+    click = null;
+    return button;
+  };
   const endClick = (answered) => {
     if (!click) return;
+    const button = releaseButton();
+    if (button.dataset.download) downloadWithoutKernel(button);
+    else if (answered) showStatus();
+    else showProblem(slot("status"), NO_ANSWER, button.closest(".cm-fix")?.querySelector(".cm-snippet"));
+  };
+  // A download asks first as well, or its file would arrive an hour later, when a cell ends.
+  const awaited = new Map(); // the buttons whose text the kernel is writing, by its kind
+  const continueClick = (token) => {
+    const { action, download: kind } = click.button.dataset;
     clearTimeout(click.timer);
-    click.button.removeAttribute("aria-busy");
-    if (answered) showStatus();
-    else showProblem(slot("status"), NO_ANSWER, click.button.closest(".cm-fix")?.querySelector(".cm-snippet"));
-    click = null;
+    if (kind) awaited.set(kind, releaseButton());
+    send(model, kind ? { type: kind } : { type: "act", action, token });
   };
   const startClick = (button) => {
-    if (click || model.get("phase") === "restarting") return;
+    if (click || (model.get("phase") === "restarting" && !button.dataset.download)) return;
     button.setAttribute("aria-busy", "true");
     click = { button, id: Math.random(), timer: setTimeout(() => endClick(false), ANSWER_MS) };
     send(model, { type: "ask", click: click.id });
@@ -160,11 +217,11 @@ function render({ model, el }) {
     const button = target.closest("button");
     if (!button) return;
     if ("copy" in button.dataset) copy(button);
-    else if ("download" in button.dataset) download(model.get("log"), "convmagic.log");
-    else if ("report" in button.dataset) send(model, { type: "bug-report" });
     else if ("sort" in button.dataset) sortBy(button.closest("th"));
     else startClick(button);
   });
+
+  log?.parentElement.addEventListener("toggle", showLog, { once: true });
 
   const handlers = {
     "change:status": showStatus,
@@ -172,12 +229,13 @@ function render({ model, el }) {
     "change:phase": () => (showPhase(), sight.report()),
     "msg:custom": (message) => {
       if (message.type === "heard") sight.heard();
-      else if (message.type === "bug-report") download(message.text, "convmagic-report.md");
+      else if (message.type === "folded-log") log.textContent = message.text;
       else if (message.type === "retire") retire();
-      else if (message.type === "acted") endClick(message.fresh);
-      else if (message.type === "token" && message.click === click?.id) {
-        clearTimeout(click.timer);
-        send(model, { type: "act", action: click.button.dataset.action, token: message.token });
+      else if (message.type === "acted" && click?.button.dataset.action) endClick(message.fresh);
+      else if (message.type === "token" && message.click === click?.id) continueClick(message.token);
+      else if (awaited.has(message.type)) {
+        download(awaited.get(message.type), message.text);
+        awaited.delete(message.type);
       }
     },
   };

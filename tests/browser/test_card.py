@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
-from support import fake_gpu
+from support import fake_gpu, gallery
 from support.lab import running_lab
 
 pytestmark = [pytest.mark.browser, pytest.mark.timeout(300)]
@@ -102,9 +102,9 @@ def test_markup_stays_text_and_the_log_downloads(open_notebook):
     expect(notebook.card.locator(".cm-arrays")).to_contain_text(markup)
     expect(notebook.card.locator(".cm-conv-name")).to_contain_text("<img src=y>")
     notebook.card.get_by_text("Log and traceback").click()
-    expect(notebook.card.locator(".cm-log pre")).to_contain_text(f"{markup}\n    [this line × 50]")
+    expect(notebook.card.locator(".cm-log > pre")).to_contain_text(f"{markup}\n    [this line × 50]")
     with notebook.page.expect_download() as download:
-        notebook.card.locator("[data-download]").click()
+        notebook.card.locator("[data-download=log]").click()
     assert Path(download.value.path()).read_text().count(f"a.cc:1] {markup}") == 50
     expect(notebook.page.locator(".cm-card img, .cm-card mjx-container")).to_have_count(0)
     assert notebook.card.evaluate("card => card.scrollWidth <= card.clientWidth")
@@ -134,6 +134,26 @@ def test_a_reopened_notebook_shows_the_diagnosis_without_its_kernel(open_noteboo
     expect(saved).to_be_visible()
     for text in ("left 3 MiB", f'os.environ["{FRACTION}"] = "0.72"', "channels", "JAX's pool, idle"):
         expect(saved.get_by_text(text).first).to_be_visible()
+
+
+def test_all_text_is_readable_in_light_and_dark(open_notebook):
+    notebook = open_notebook(LOAD, gallery.FAILURE, gallery.THE_REST, viewport={"width": 1000, "height": 12_000})
+
+    def switch_to(theme):
+        notebook.command("apputils:change-theme", theme=f"JupyterLab {theme}")
+        expect(notebook.page.locator("body")).to_have_attribute("data-jp-theme-name", f"JupyterLab {theme}")
+        expect(notebook.page.locator("#jupyterlab-splash")).to_have_count(0)
+
+    notebook.run(0, 1)
+    expect(notebook.card.locator(".cm-now")).to_be_visible()
+    gallery.assert_readable(notebook.page, gallery.FAILURE_PARTS)
+    switch_to("Dark")
+    gallery.assert_readable(notebook.page, gallery.FAILURE_PARTS)
+    notebook.run(2)
+    expect(notebook.status).to_contain_text("A status")
+    gallery.assert_readable(notebook.page, gallery.OTHER_PARTS)
+    switch_to("Light")
+    gallery.assert_readable(notebook.page, gallery.OTHER_PARTS)
 
 
 def test_a_calls_convs_sort_and_a_bug_report_downloads(open_notebook):

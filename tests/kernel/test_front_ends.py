@@ -62,6 +62,26 @@ def test_in_colab_a_failure_is_explained_cured_and_undone(colab):
     assert kernel.env(FRACTION) is None
 
 
+def test_the_log_is_not_in_the_widgets_state(kernel):
+    error = "raise ValueError('RESOURCE_EXHAUSTED: Out of memory allocating 1099511627776 bytes.')"
+    flood = "for n in range(2000): os.write(2, b'E0102 03:04:05.000000 7 a.cc:1] record %d\\n' % n)"
+    cell = kernel.run(f"import os\n{flood}\n{error}")
+    assert "record 1999" in cell.cards[0]
+    assert "record 1" not in json.dumps(kernel.widgets)
+    kernel.tell(widget_of(cell), type="log")
+    assert kernel.hear("log")["text"].count("a.cc:1] record") == 2000
+
+
+def test_with_the_live_card_off_no_widget_is_made_and_the_magic_confirms(colab):
+    kernel = colab()
+    kernel.ok(f"%env CONVMAGIC_LIVE_CARD=0\n{START}")
+    assert "%convcheck --fix smaller-pool" in kernel.run(FAIL).cards[0]
+    assert "Restarting the kernel" in kernel.fix("smaller-pool").stream("stdout")
+    assert f"Restarted. In force: {FRACTION}=0.72" in kernel.ok(START).stream("stdout")
+    assert kernel.run(FAIL).cards
+    assert (kernel.widgets, kernel.value("'anywidget' in __import__('sys').modules")) == ({}, False)
+
+
 def test_a_copy_found_through_sys_path_comes_back_and_leaves_the_paths_as_they_began(not_installed):
     kernel = not_installed
     fresh = kernel.value(PATHS)

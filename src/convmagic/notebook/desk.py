@@ -44,7 +44,7 @@ class Desk:
         if report.findings or report.evidence.plan:  # a clean set-up has nothing to click or watch
             self.close()
             self.report, self.failed_cell = report, failed_cell
-            if self._extension.in_kernel:
+            if self._extension.in_kernel and _live_card_is_wanted():
                 attempt(self.open_card, report, twin_id)  # the saved card is complete without it
 
     def mention(self, report: Report) -> bool:
@@ -91,3 +91,7 @@ class Desk:
             self._extension.publisher.publish(*self.card.bundle())
             if report.evidence.attempts and (entry := ledger.undoable):
                 self.tell(Status("note", f"Applied earlier: {entry.title}.", can_undo=True))
+
+
+def _live_card_is_wanted() -> bool:
+    return os.environ.get("CONVMAGIC_LIVE_CARD", "").strip().lower() not in ("0", "false", "no", "off")

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from convmagic.logs.excerpt import fold_repeats
 from convmagic.notebook.live_memory import LiveMemory
 from convmagic.report import Report
 from convmagic.views.card import live_card
@@ -28,10 +29,10 @@ class LiveCard:
         adopt: str | None = None,
     ) -> None:
         """`adopt` is the id of a widget from before a restart, whose browser half is still there."""
-        self._on_click, self._bug_report = on_click, bug_report
+        self._on_click, self._bug_report, self._log = on_click, bug_report, report.log
         self._token: tuple[str, float] | None = None
         self.answered = False
-        state = {"card": live_card(report), "log": report.log, "twin_id": twin_id}
+        state = {"card": live_card(report), "twin_id": twin_id}
         if adopt:
             from ipykernel.comm import Comm
 
@@ -70,6 +71,10 @@ class LiveCard:
             self.widget.send_state(["status", "phase"])
         elif kind == "bug-report":
             self.widget.send({"type": "bug-report", "text": self._bug_report()})
+        elif kind == "log":
+            self.widget.send({"type": "log", "text": self._log})
+        elif kind == "folded-log":
+            self.widget.send({"type": "folded-log", "text": fold_repeats(self._log)})
         elif kind == "ask":
             self._token = (os.urandom(8).hex(), time.monotonic())
             self.widget.send({"type": "token", "token": self._token[0], "click": message.get("click")})

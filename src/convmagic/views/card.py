@@ -39,12 +39,13 @@ def live_card(report: Report) -> str:
 
 
 def log_fold(title: str, log: str, live: bool = False) -> Html:
+    """The live card is saved with the widget's state, so card.js fills in its log."""
     lines = plural(log.rstrip("\n").count("\n") + 1, "line")
     return tag(
         "details.log",
         tag("summary", title, tag("span.aside", f" · {lines}")),
-        tag("button.small", "Download", type="button", data_download=True) if live else None,
-        tag("pre", fold_repeats(log), tabindex="0", style="max-height:24em;overflow:auto"),
+        tag("p", tag("button.small", "Download", type="button", data_download="log")) if live else None,
+        tag("pre", None if live else fold_repeats(log), tabindex="0", style="max-height:24em;overflow:auto"),
     )
 
 
@@ -73,7 +74,7 @@ def _footer(report: Report, live: bool) -> Html | None:
     title = "Log and traceback" if report.evidence.origin == "live" else "Log"
     parts = [
         log_fold(title, report.log, live) if report.log else None,
-        tag("p", tag("button.small", "Download a bug report", type="button", data_report=True))
+        tag("p", tag("button.small", "Download a bug report", type="button", data_download="bug-report"))
         if live and report.findings
         else None,
     ]
