@@ -1,6 +1,7 @@
 """The command line, terminal IPython, batch runners and the wheel."""
 
 import json
+import re
 import subprocess
 import sys
 import zipfile
@@ -10,6 +11,7 @@ import papermill
 import pytest
 from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError
+from nbconvert import HTMLExporter
 from support import fake_gpu
 from support.kernel import TESTS, kernel_env
 
@@ -65,6 +67,19 @@ def test_nbclient_and_papermill_fail(clean_env, tmp_path):
     assert not (tmp_path / "reached").exists()
 
 
+def test_the_documented_cure_drops_colabs_widget_state_and_keeps_the_card(clean_env, tmp_path):
+    saved = notebook("%load_ext convmagic", "raise ValueError('RESOURCE_EXHAUSTED: Out of memory allocating 9 bytes.')")
+    NotebookClient(saved, allow_errors=True).execute()
+    # Colab lists the widgets without the "state" level. GitHub draws notebooks with nbconvert.
+    saved.metadata.widgets = {kind: value["state"] for kind, value in saved.metadata.widgets.items()}
+    nbformat.write(saved, tmp_path / "train.ipynb")
+
+    (cure,) = re.findall(r"```python\n(import nbformat.*?)```", (ROOT / "docs/front-ends.md").read_text(), re.S)
+    subprocess.run([sys.executable, "-c", cure], cwd=tmp_path, check=True)
+    assert "widgets" not in nbformat.read(tmp_path / "train.ipynb", as_version=4).metadata
+    assert 'class="cm-card' in HTMLExporter().from_filename(tmp_path / "train.ipynb")[0]
+
+
 def test_the_tour_runs_to_its_end(clean_env):
     tour = nbformat.read(ROOT / "notebooks/tour.ipynb", as_version=4)
     NotebookClient(tour).execute()
@@ -101,3 +116,4 @@ def test_the_wheel_holds_the_widget_and_the_recordings(tmp_path):
     subprocess.run([sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", tmp_path, ROOT], check=True)
     names = zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist()
     assert {"convmagic/js/card.js", "convmagic/js/card.css", "convmagic/recordings/headroom.json"} <= set(names)
+    assert "convmagic/fixes/entry/convmagic_restarted.py" in names
