@@ -13,7 +13,7 @@ from support.results import save
 from convmagic.units import numbers
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(120)]
-can_die = pytest.mark.skipif(numbers(version("jax")) < (0, 12), reason="this JAX raises an error instead")
+can_die = pytest.mark.skipif(numbers(version("jax")) < (0, 11), reason="this JAX raises an error instead")
 
 TAKE_POOL = """\
 import jax, numpy as np
@@ -94,6 +94,7 @@ def test_holes(scenario, usable):
     first_fix_cures(scenario, cell, "fragmentation", "cuda-async")
 
 
+@pytest.mark.skipif(numbers(version("jax")) >= (0, 12, 1), reason="this JAX runs it")
 def test_regions(scenario, usable):
     scenario.start(XLA_PYTHON_CLIENT_PREALLOCATE="false")
     cell = PRELUDE.format(usable=usable) + "for share in (0.12, 0.22, 0.3, 0.6):\n    block(share)"
@@ -123,14 +124,15 @@ def test_watching_does_not_slow_a_step(start_kernel):
 
 
 @can_die
-def test_programs_that_run_with_no_room_for_cudnn_are_not_stopped(scenario, neighbour):
-    kernel = scenario.start()
+def test_programs_that_run_with_no_room_for_cudnn_are_not_stopped(start_kernel, neighbour):
+    kernel = start_kernel(CUDA_VISIBLE_DEVICES="0")
     kernel.ok(TAKE_POOL)
     process = neighbour(leave_mib=10)
     kernel.ok("(x * 2 + 1).block_until_ready();")
     kernel.ok("jax.jit(lambda x, w: jax.lax.cond(True, lambda: x, lambda: conv(x, w)))(x, w).block_until_ready();")
     kernel.ok("conv(*jax.device_put((x, w), jax.devices('cpu')[0])).block_until_ready();")
     kernel.ok("%convcheck conv(x, w)")
+    assert kernel.report()["cause"] == "headroom"
     assert outcome(kernel, CONV) == "stopped"
     process.communicate()
     kernel.ok(CONV)
@@ -150,15 +152,16 @@ def test_the_guard_stops_only_what_fails_without_it(start_kernel, neighbour):
         return result
 
     guarded = {}
-    for mib in range(20, 40, 2):
+    for mib in range(16, 40, 2):
         guarded[mib] = with_room(mib, load=True)
         if guarded[mib] == "ok":
             break
-    unguarded = {mib - 2: with_room(mib - 2, load=False)}
+    last_stop = max(room for room, result in guarded.items() if result == "stopped")
+    unguarded = {room: with_room(room, load=False) for room in {last_stop, mib - 2}}
     save("room.json", json.dumps({"guarded": guarded, "unguarded": unguarded}))
-    assert (guarded[20], guarded[mib]) == ("stopped", "ok")
+    assert guarded[mib] == "ok"
     assert "died" not in guarded.values()
-    assert unguarded[mib - 2] != "ok"
+    assert "ok" not in unguarded.values()
 
 
 @can_die

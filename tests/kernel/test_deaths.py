@@ -78,6 +78,26 @@ def test_no_program_that_would_run_is_stopped(start):
 
 
 @hears_compilations
+def test_on_jax_0_11_any_compilation_that_had_room_has_started_cudnn(start):
+    kernel = start()
+    kernel.ok(START.format("version='0.11.2'") + CONV)
+    assert kernel.run("conv(x, w)").cards
+    leave(kernel, 100)
+    kernel.ok("x + 1")
+    leave(kernel, 3)
+    kernel.ok("conv(x, w)")
+
+
+@hears_compilations
+def test_checking_a_call_does_not_walk_into_the_death_either(start):
+    kernel = start()
+    kernel.ok(START.format("") + CONV + "fake_gpu.plan_calls()")
+    kernel.ok("%convcheck conv(x, w)")
+    report = kernel.report()
+    assert (report["cause"], report["fixes"][0]["id"], len(report["convs"])) == ("headroom", "smaller-pool", 1)
+
+
+@hears_compilations
 def test_a_fault_in_the_guard_stops_nothing_and_unloading_removes_it(start):
     kernel = start()
     kernel.ok(START.format("") + CONV + "from convmagic.probes import compilation; compilation.begin = None")

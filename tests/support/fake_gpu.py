@@ -72,7 +72,7 @@ def start_jax():
     setattr(compiler, name, compile_on_gpu)
 
 
-def start_jax_that_dies(last_words=True, trial=True):
+def start_jax_that_dies(last_words=True, trial=True, version="0.12.1"):
     """As JAX 0.12.1 does, when cuDNN has no room to start. Without `trial`, convmagic cannot ask cuDNN first."""
     global _pool
     import ctypes
@@ -84,16 +84,17 @@ def start_jax_that_dies(last_words=True, trial=True):
 
     fraction = os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION")
     _pool = int(USABLE * float(fraction or 0.75))
-    frameworks.jax_version = lambda: "0.12.1"
+    frameworks.jax_version = lambda: version
     frameworks.jax_pools = lambda: {0: Pool(2 * MIB, 2 * MIB, _pool, _pool if fraction else USABLE, _pool - 2 * MIB)}
     compilation.gpu_ordinal = lambda backend, devices: 0
     cuda.cudnn_can_start = lambda ordinal: _free() >= HANDLES if trial else None
-    cuda.cudnn_has_run = lambda: _cudnn_started
+    cuda.cudnn_has_run = lambda: _cudnn_started and version >= "0.12"
     real = compiler.backend_compile_and_load
 
     def backend_compile_and_load(backend, module, *args, **kwargs):
         global _cudnn_started
         executable = real(backend, module, *args, **kwargs)
+        _cudnn_started |= version < "0.12" and _free() >= HANDLES
         if " convolution(" in executable.hlo_modules()[0].to_string():  # XLA may have dropped it
             if not _cudnn_started and _free() < HANDLES:
                 os.write(2, LAST_WORDS if last_words else b"")

@@ -1,6 +1,6 @@
 """Stops a conv that would kill the kernel, and leaves readings behind for one that kills it all the same.
 
-From 0.12, JAX starts cuDNN when it compiles its first conv, and dies of SIGSEGV if cuDNN has no room to start.
+From 0.11, JAX dies of SIGSEGV when it compiles a conv and cuDNN has had no room to start.
 """
 
 import sys
@@ -11,46 +11,45 @@ from typing import TYPE_CHECKING, Any
 from convmagic.evidence import Conv, Evidence, Place
 from convmagic.evidence.gpu_memory import LEAST_ROOM
 from convmagic.logs import stablehlo
-from convmagic.probes import compilation, cuda, frameworks, nvml
+from convmagic.probes import compilation, cuda, frameworks, gpus, nvml
 from convmagic.probes.compilation import Compilation
 from convmagic.probes.guard import attempt
-from convmagic.units import numbers, size
+from convmagic.units import MIB, numbers, size
 
 if TYPE_CHECKING:
     from convmagic.notebook.black_box import BlackBox
 
-_DIES_FROM = (0, 12)
+_DIES_FROM = (0, 11)
+_WAITS_FOR_A_CONV_FROM = (0, 12)  # before that, any compilation starts cuDNN
+_TOO_LITTLE_FOR_HANDLES = 12 * MIB  # they took 20 MiB on Hopper
 
 
 class ConvGuard:
     def __init__(self, shell: Any, saw_jax_start: bool) -> None:
         self._shell = shell
-        self._may_have_handle = not saw_jax_start
+        self._had_room = self._had_cause = not saw_jax_start  # for JAX to start cuDNN, in an earlier compilation
         self.last_death: Evidence | None = None  # the previous kernel's
 
     def before_compiling(self, box: "BlackBox | None") -> None:
         program = attempt(compilation.begin)
         if program is None or program.gpu is None:
             return
-        reason = attempt(self._objection, program, program.gpu, box)
-        if reason:
-            raise sys.modules["jax"].errors.JaxRuntimeError(f"RESOURCE_EXHAUSTED: {reason}")
-        self._may_have_handle |= program.may_use_cudnn
-
-    def _objection(self, program: Compilation, gpu: int, box: "BlackBox | None") -> str | None:
-        least = nvml.least_free() if program.text else LEAST_ROOM
-        evidence = self._readings(program) if least is not None and least < LEAST_ROOM else None
-        free = next((found.free for found in evidence.gpus if found.ordinal == gpu), None) if evidence else least
+        free = attempt(_free_memory, program.gpu)
         tight = free is not None and free < LEAST_ROOM
+        readings = attempt(self._readings, program) if tight and program.text else None
         if box:
-            box.note(readings=asdict(evidence) if evidence and tight else None)
+            box.note(readings=readings and asdict(readings))
         # With no reading at all, only cuDNN itself can tell.
-        if not program.autotunes or not (tight or free is None):
-            return None
-        stopped = f"convmagic stopped the compilation on device {gpu}"
-        if self._would_die(program, gpu):
+        if program.text and (tight or free is None) and (reason := attempt(self._objection, program, readings)):
+            raise sys.modules["jax"].errors.JaxRuntimeError(f"RESOURCE_EXHAUSTED: {reason}")
+        self._had_room |= free is None or free >= _TOO_LITTLE_FOR_HANDLES
+        self._had_cause |= program.may_use_cudnn
+
+    def _objection(self, program: Compilation, readings: Evidence | None) -> str | None:
+        stopped = f"convmagic stopped the compilation on device {program.gpu}"
+        if self._would_die(program):
             return f"cuDNN cannot start in the GPU memory that is free. {stopped}, since JAX can crash there."
-        if evidence and (left := self._died_with(evidence)):
+        if readings and (left := self._died_with(readings)):
             self.last_death = None
             return (
                 f"This conv killed the previous kernel with {left} of GPU memory free, and there is no more now. "
@@ -58,11 +57,13 @@ class ConvGuard:
             )
         return None
 
-    def _would_die(self, program: Compilation, gpu: int) -> bool:
-        # PyTorch loads the same engines, but its handle is of no use to JAX.
-        if numbers(frameworks.jax_version()) < _DIES_FROM or (self._may_have_handle and cuda.cudnn_has_run()):
+    def _would_die(self, program: Compilation) -> bool:
+        version = numbers(frameworks.jax_version())
+        if version < _DIES_FROM or (version < _WAITS_FOR_A_CONV_FROM and self._had_room):
             return False
-        return compilation.must_convolve(program.module()) and cuda.cudnn_can_start(gpu) is False
+        if self._had_cause and cuda.cudnn_has_run():  # alone, that may be PyTorch, whose handle is no use to JAX
+            return False
+        return compilation.must_convolve(program.module()) and cuda.cudnn_can_start(program.gpu or 0) is False
 
     def _died_with(self, now: Evidence) -> str | None:
         """The memory that was free, if these very convs killed the previous kernel with at least as much."""
@@ -80,6 +81,14 @@ class ConvGuard:
         stack = [Place(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe())]
         convs = (replace(conv, stack=cells.user_places(conv.stack)) for conv in stablehlo.convs_in_module(program.text))
         return replace(read_kernel(cells, stack), convs=tuple(convs))
+
+
+def _free_memory(ordinal: int) -> int | None:
+    """Or a lower bound, where that is plenty."""
+    least = nvml.least_free()
+    if least is None or least >= LEAST_ROOM:
+        return least
+    return next(gpu.free for gpu in gpus.read_gpus() if gpu.ordinal == ordinal)
 
 
 def _shapes(convs: tuple[Conv, ...]) -> list[object]:

@@ -69,8 +69,9 @@ def check_call(
             plan = _with_caveat(plan, _NO_AXIS)
     except Exception as error:  # the convs are worth showing without it
         plan = _with_caveat(plan, f"There is no memory plan ({describe_error(error)}).")
-        refusals = tuple(signal for signal in read_log("", str(error)).signals if signal.kind == "unsupported")
-        evidence = replace(evidence, signals=refusals)  # only the compiler knows what this version fuses
+        # Only the compiler knows what this version fuses, and whether cuDNN can start.
+        said = read_log("", str(error)).signals
+        evidence = replace(evidence, signals=tuple(s for s in said if s.kind in ("unsupported", "driver-full")))
     return replace(evidence, plan=plan)
 
 

@@ -1,6 +1,5 @@
 """The compilation that JAX is beginning in this thread, and those that it began lately."""
 
-import os
 import sys
 import traceback
 import weakref
@@ -8,10 +7,8 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
-from convmagic import settings
 from convmagic.probes import frameworks
 
-_NO_AUTOTUNING = "xla_gpu_autotune_level"
 _BRANCHES = ("stablehlo.case", "stablehlo.if")
 
 
@@ -21,7 +18,6 @@ class Compilation:
     module: "weakref.ref[Any]"  # a strong reference would keep the program's constants
     text: str  # empty if it has no conv
     gpu: int | None
-    autotunes: bool
     may_use_cudnn: bool
 
 
@@ -35,13 +31,11 @@ def begin() -> Compilation:
     call = next(frame for frame in frames if frame.f_code.co_name == "_cached_compilation").f_locals
     module = call["computation"]
     text = module_text(module)
-    level = dict(call["compiler_options_kvs"]).get(_NO_AUTOTUNING)
     compilation = Compilation(
         name=module_name(module),
         module=weakref.ref(module),
         text=text if "hlo.convolution" in text else "",
         gpu=gpu_ordinal(call["backend"], call["da"]),
-        autotunes=level != 0 and f"--{_NO_AUTOTUNING}=0" not in os.environ.get(settings.XLA_FLAGS, ""),
         may_use_cudnn=any(word in text for word in ("hlo.convolution", "hlo.dot", "hlo.custom_call", "hlo.composite")),
     )
     recent.append(compilation)

@@ -19,7 +19,7 @@ def origin_note(evidence: Evidence) -> str | None:
         gpu = evidence.gpu.name if evidence.gpu else "another machine"
         return f"A recording from an {gpu} with JAX {evidence.jax_version}, not this machine"
     if evidence.origin == "crash":
-        return "From the last words of this notebook's previous kernel"
+        return "From what this notebook's previous kernel left when it died"
     return "From the log alone, with no readings from this machine" if evidence.origin == "log" else None
 
 

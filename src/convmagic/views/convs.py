@@ -49,7 +49,7 @@ def split(convs: tuple[Conv, ...], origin: str) -> tuple[str, tuple[Conv, ...], 
         heading = "The conv that will fail" if failed == 1 else f"{failed} convs will fail"
     elif failed:
         heading = "The failing conv" if failed == 1 else f"{failed} convs failed"
-    elif origin in ("log", "warning", "crash"):
+    elif origin in ("log", "warning"):
         heading = "The conv that the log names" if len(convs) == 1 else "Convs that the log names"
     else:
         maybe = "A conv that may be involved" if suspects == 1 else "Convs that may be involved, largest first"
