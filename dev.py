@@ -16,6 +16,7 @@ ROOT = Path(__file__).resolve().parent
 STACKS = {
     "newest": ("3.12", []),
     "colab": ("3.13", ["-m", "not gpu and not browser and not slow"]),
+    "colab-cuda13": ("3.13", [f"tests/kernel/test_{name}.py" for name in ("deaths", "front_ends", "hook")]),
     "oldest": ("3.10", ["-m", "not gpu and not browser and not slow"]),
     "subshells": ("3.11", ["tests/browser", "-k", "cured or during_a_cell"]),
     "frameworks": ("3.11", ["tests/kernel/test_torch.py", "tests/kernel/test_tensorflow.py"]),

@@ -34,3 +34,11 @@ def test_it_loads_and_explains_a_log_and_a_failure(start_kernel, system):
     (card,) = kernel.run("raise ValueError('RESOURCE_EXHAUSTED: Out of memory allocating 1099511627776 bytes.')").cards
     assert "1 TiB of RAM" in card
     assert "ZeroDivisionError" in kernel.run("1 / 0").traceback
+
+
+def test_under_wsl_jax_on_the_cpu_beside_a_gpu_gets_its_line(start_kernel, tmp_path):
+    (tmp_path / "pynvml.py").write_text(fake_gpu.STARTUP)
+    kernel = start_kernel()
+    kernel.ok("import os\nexists = os.path.exists\nos.path.exists = lambda path: path == '/dev/dxg' or exists(path)")
+    (line,) = kernel.ok("import jax; jax.devices();").displays("text/plain")
+    assert "runs on the CPU" in line

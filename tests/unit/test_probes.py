@@ -73,6 +73,20 @@ def test_when_a_container_hides_our_pid_no_process_is_blamed(driver, monkeypatch
     assert sum(part.bytes for part in parts) == gpu.total
 
 
+def test_a_context_of_any_framework_means_that_our_size_is_unknown_not_zero(driver, monkeypatch):
+    assert gpus.read_gpus()[0].own == 0
+    monkeypatch.setattr(cuda, "has_context", lambda ordinal: True)
+    (gpu,) = gpus.read_gpus()
+    assert (gpu.own, gpu.others) == (None, ())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_process_that_has_wsls_gpu_open_is_named(monkeypatch):
+    monkeypatch.setattr(os, "readlink", lambda path: "/dev/dxg")
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as child:
+        assert processes.describe_gpu_user(child.pid) == "cat"
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_local_process_that_has_no_gpu_open_is_not_named():
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as child:

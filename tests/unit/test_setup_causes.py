@@ -241,3 +241,12 @@ def test_a_value_that_came_too_late_restarts_with_its_correction(name, value, me
     (fix,) = report.fixes
     assert (fix.env, fix.restart) == ({name: meant}, True)
     assert "JAX runs on the CPU" not in report.summary
+
+
+@pytest.mark.parametrize(
+    ("outcome", "alarm"), [("running", False), ("skipped", False), ("passed", False), ("failed", True)]
+)
+def test_colabs_two_cudnn_packages_are_a_fault_only_if_the_conv_fails(outcome, alarm):
+    packages = CUDA_13 | {"nvidia-cudnn-cu12": "9.27", "nvidia-cudnn-cu13": "9.19"}
+    report = check(trial=Trial(outcome, platform="gpu"), packages=packages, driver="580.82")
+    assert ("one-cudnn" in [fix.id for fix in report.fixes]) == alarm

@@ -44,7 +44,9 @@ def _packages(evidence: Evidence, install: Install) -> Iterator[Finding]:
         fix = versions.pip_fix("one-plugin", f"Keep only the CUDA {keep} plugin", "JAX can use one.", command)
         yield Finding(CAUSE, "JAX's CUDA 12 and CUDA 13 plugins are both installed.", fixes=(fix,), topic="packages")
     both = ("nvidia-cudnn-cu12", "nvidia-cudnn-cu13")
-    if cuda and packages.keys() >= set(both) and not versions.conv_passed_on_gpu(evidence):
+    # Colab has both, and works.
+    untried = evidence.trial is not None and evidence.trial.outcome in ("running", "skipped")
+    if cuda and packages.keys() >= set(both) and not (untried or versions.conv_passed_on_gpu(evidence)):
         command = f"{versions.uninstall(*both)} && pip install nvidia-cudnn-cu{keep}"
         fix = versions.pip_fix(
             "one-cudnn", f"Keep only cuDNN for CUDA {keep}", "PyTorch has to use the same CUDA.", command
