@@ -92,6 +92,8 @@ def test_holes(scenario, usable):
     scenario.start()
     cell = PRELUDE.format(usable=usable) + "kept = [block(0.06) for _ in range(12)][1::2]\nblock(0.3);"
     first_fix_cures(scenario, cell, "fragmentation", "cuda-async")
+    pool = scenario.kernel.value("vars(__import__('convmagic.probes.gpus').probes.gpus.read_gpus()[0].pool)")
+    assert pool["in_use"] < pool["size"] == pytest.approx(usable * 0.75, rel=0.05)
 
 
 @pytest.mark.skipif(numbers(version("jax")) >= (0, 12, 1), reason="this JAX runs it")
@@ -130,6 +132,7 @@ def test_programs_that_run_with_no_room_for_cudnn_are_not_stopped(start_kernel, 
     process = neighbour(leave_mib=10)
     kernel.ok("(x * 2 + 1).block_until_ready();")
     kernel.ok("jax.jit(lambda x, w: jax.lax.cond(True, lambda: x, lambda: conv(x, w)))(x, w).block_until_ready();")
+    kernel.ok("jax.jit(lambda x, w: jax.numpy.where(False, conv(x, w), x))(x, w).block_until_ready();")
     kernel.ok("conv(*jax.device_put((x, w), jax.devices('cpu')[0])).block_until_ready();")
     kernel.ok("%convcheck conv(x, w)")
     assert kernel.report()["cause"] == "headroom"

@@ -6,6 +6,7 @@ import pytest
 from support import fake_gpu
 from support.kernel import wait_for, widget_of
 
+from convmagic.probes.live_convs import must_convolve
 from convmagic.units import numbers
 
 hears_compilations = pytest.mark.skipif(numbers(version("jax")) < (0, 7), reason="this JAX has no such listener")
@@ -65,9 +66,17 @@ def test_no_program_that_would_run_is_stopped(start):
     kernel.ok(START.format("") + CONV)
     kernel.ok("x @ x")
     kernel.ok("jax.jit(lambda x, w: jax.lax.cond(True, lambda: x, lambda: conv(x, w)))(x, w)")
-    kernel.ok("conv(x[:0], w)")
+    for dropped in (
+        "conv(x[:0], w)",
+        "conv(x, w)[:0]",
+        "jnp.where(False, conv(x, w), x)",
+        "jnp.concatenate([x, conv(x, w)])[:2]",
+        "jax.lax.while_loop(lambda x: False, lambda x: conv(x, w), x)",
+    ):
+        kernel.ok(f"jax.jit(lambda x, w: {dropped})(x, w)")
     for nested in (
         "jax.jit(lambda x, w: jax.jit(conv)(x, w) + 1)",
+        "jax.jit(lambda x, w: jax.lax.cond(x.sum() > 0, lambda: jnp.tril(conv(x, w)), lambda: x))",
         "lambda x, w: jax.lax.map(lambda x: conv(x, w), x[None])",
     ):
         assert kernel.run(f"({nested})(x, w)").cards
@@ -75,6 +84,14 @@ def test_no_program_that_would_run_is_stopped(start):
     kernel.ok("conv(x, w)")
     leave(kernel, 3)
     kernel.ok("conv(x[:1], w)")  # cuDNN has started
+
+
+@hears_compilations
+def test_a_real_training_step_is_sure_to_convolve():
+    from support.models import training
+
+    step, *arguments = training("plain", 2)
+    assert must_convolve(step.lower(*arguments).compiler_ir())
 
 
 @hears_compilations
@@ -169,9 +186,17 @@ def test_a_notebook_is_known_by_its_name_under_a_new_connection_file(start, nami
         [f"{SAY}os._exit(0)"],
         [f"{SAY}os.system('echo terminate called >&2')", "os.kill(os.getpid(), signal.SIGTERM)"],
         [f"{SAY}if not os.fork(): {SEGFAULT}\nos.wait()\nos.kill(os.getpid(), signal.SIGKILL)"],
+        [f"{SAY}os.system('(echo terminate called; seq 20) >&2')\nos.kill(os.getpid(), signal.SIGKILL)"],
         [SAY, SEGFAULT],
     ],
-    ids=["killed", "exited", "a child's fatal record", "a fork's crash", "a crash that is not ours"],
+    ids=[
+        "killed",
+        "exited",
+        "a child's fatal record",
+        "a fork's crash",
+        "a child's, in the last cell",
+        "a crash that is not ours",
+    ],
 )
 def test_other_endings_raise_nothing(start, cells):
     kernel = start()
@@ -182,6 +207,40 @@ def test_other_endings_raise_nothing(start, cells):
     assert kernel.ok("%load_ext convmagic").outputs == []
     kernel.manager.shutdown_kernel()
     assert wait_for(lambda: not list(kernel.folder.glob("tmp/convmagic-*/*")))
+
+
+def test_a_kernel_that_a_notebook_started_does_not_take_its_name(start):
+    kernel = start(JPY_SESSION_NAME="/n/a.ipynb")
+    kernel.ok(
+        "from support.kernel import Kernel, Path, wait_for\nchild = Kernel(Path.cwd())\n"
+        f"child.ok('%load_ext convmagic')\nchild.start({SAY + SEGFAULT!r})\n"
+        "wait_for(lambda: not child.manager.is_alive())"
+    )
+    kernel.manager.restart_kernel()
+    kernel.client.wait_for_ready(60)
+    assert not kernel.ok("%load_ext convmagic").cards
+
+
+def test_the_users_own_faulthandler_stays_and_the_last_words_still_count(start):
+    kernel = start()
+    own = "import faulthandler\nfaulthandler.enable(open('stacks.txt', 'w'))\n"
+    dies(kernel, own + SAY + SEGFAULT)
+    assert "Segmentation fault" in (kernel.folder / "stacks.txt").read_text()
+    revive(kernel)
+    assert "headroom" in kernel.ok("%load_ext convmagic").cards[0]
+    kernel.ok(own + "%unload_ext convmagic")
+    assert kernel.value("faulthandler.is_enabled()")
+
+
+@hears_compilations
+def test_the_conv_that_killed_the_last_kernel_runs_once_cudnn_has_started(start):
+    kernel, begin = start(), START.format("trial=False") + CONV
+    dies(kernel, begin + "conv(x, w)")
+    revive(kernel)
+    leave(kernel, 100)
+    kernel.ok(f"%load_ext convmagic\n{begin}conv(x[:1], w)")
+    leave(kernel, 3)
+    kernel.ok("conv(x, w)")
 
 
 def test_signal_handlers_that_were_there_first_are_left_alone(start):

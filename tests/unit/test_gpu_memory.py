@@ -213,3 +213,47 @@ def test_a_larger_pool_is_larger_holds_the_job_and_fits_the_gpu(env, version, sh
         if fix.id == "larger-pool":
             assert allocator.cap
             assert max(pool, pool * shares[1] + gib - 0.01) < float(fix.env[FRACTION]) * 16 <= 15
+
+
+def beside(card, gib):
+    return replace(card, free=card.free - gib * GIB, others=(Process(7, "python other.py", gib * GIB),))
+
+
+@pytest.mark.parametrize(
+    ("gib", "card"),
+    [
+        (4.5, replace(gpu(12, 0, 16), pool=Pool(0, 10 * GIB, 12 * GIB, 16 * GIB, 12 * GIB))),  # the failure freed 10
+        (13, gpu(14, 0, 16, largest=12)),
+    ],
+)
+def test_a_growing_pool_that_lacks_one_large_region_gets_it(gib, card):
+    report = fails(gib, card)
+    assert (report.cause, ids(report)[0]) == ("pool-too-small", "larger-pool")
+    assert gpu_memory(report.evidence, card).room_beside(0) == 12 * GIB
+
+
+@pytest.mark.parametrize(
+    ("env", "card"),
+    [
+        (PLATFORM, replace(gpu(14, 14, 0), own=None, pool=None)),
+        (ASYNC, replace(gpu(13, 5, 12, sized=False), own=None)),
+        (ASYNC, unread(gpu(7, 6, 12, sized=False))),
+    ],
+)
+def test_memory_that_may_be_anyones_leaves_the_question_open(env, card):
+    report = fails(3, card, env=env)
+    assert (report.cause, report.findings[0].alternatives) == ("out-of-memory", ("gpu-contention",))
+
+
+def test_a_pool_that_the_driver_cut_short_is_offered_no_larger_one():
+    assert ids(fails(9, unread(gpu(7, 1, 16)))) == ["find-process"]
+
+
+def test_a_leak_beside_a_neighbour_names_both():
+    history = Holder("history", "variable", 29, 7 * GIB, grows=True)
+    report = fails(0.25, beside(gpu(7.4, 7.3, 16), 8), holders=(history,))
+    assert report.summary.startswith("history holds") and report.summary.endswith("Others hold 8 GiB.")
+
+
+def test_a_job_that_only_just_does_not_fit_is_set_against_what_the_gpu_can_give():
+    assert "needs at least 15.2 GiB, and the GPU can give 15 GiB" in fails(5.2, gpu(12, 10, 12), "0.11.2").summary

@@ -1,3 +1,4 @@
+import ast
 import os
 import subprocess
 import sys
@@ -8,7 +9,7 @@ from support import fake_gpu
 
 from convmagic.evidence import Gpu, Pool
 from convmagic.evidence.memory_parts import devices
-from convmagic.notebook.cells import assignments_in
+from convmagic.notebook.cells import _filled_by, assignments_in
 from convmagic.probes import cuda, frameworks, gpus, nvml, processes
 
 CARDS = [Gpu(i, uuid=f"GPU-{name}") for i, name in enumerate(["aa11", "ab22", "cc33"])]
@@ -114,3 +115,19 @@ def test_a_local_process_that_has_no_gpu_open_is_not_named():
 )
 def test_lines_that_set_a_variable(source, values):
     assert [found.value for found in assignments_in(source, 1)] == values
+
+
+@pytest.mark.parametrize(
+    ("body", "filled"),
+    [
+        ("log['maps'].append(y)", {"log"}),
+        ("log += [y]", {"log"}),
+        ("log[step] = y", {"log"}),
+        ("total += y", set()),
+        ("params[key] = params[key] - y", set()),
+        ("optimiser.update(y)", set()),
+    ],
+)
+def test_what_a_loop_fills(body, filled):
+    loop = ast.parse(f"for step in steps: {body}")
+    assert {_filled_by(node, loop) for node in ast.walk(loop)} - {None} == filled

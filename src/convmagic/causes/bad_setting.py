@@ -167,7 +167,7 @@ def _too_late(evidence: Evidence, install: Install) -> Iterator[_Problem]:
             )
         if memory.allocator.kind == "on-demand" and (pool.size or 0) > max(pool.peak * 16, GIB):
             late[settings.PREALLOCATE] = f" The pool has taken {size(pool.size)}."
-        if not memory.allocator.has_regions and pool.size:
+        if memory.allocator.kind in ("platform", "vmm") and pool.size:
             late[settings.ALLOCATOR] = " JAX has a pool."
     for name, proof in late.items():
         yield _Problem(f"{name} was changed too late: this process had read it already.{proof}", {name: env.get(name)})

@@ -53,7 +53,6 @@ class Budget(GpuMemory):
     """The failing GPU's memory at the failure."""
 
     in_use: int
-    idle: int
     evidence: Evidence
     shortage: Shortage
 
@@ -84,7 +83,7 @@ class Budget(GpuMemory):
     @property
     def need(self) -> int:
         """The failure frees arrays. If what is left does not explain it, the pool's peak does."""
-        if self.shortage.forecast or self.is_full or self.outgrows_regions:
+        if self.shortage.forecast or self.is_full or self._needs_one_region(self.in_use):
             return self.least_need
         return max(self.least_need, self.peak + self.request)
 
@@ -95,7 +94,15 @@ class Budget(GpuMemory):
     @property
     def outgrows_regions(self) -> bool:
         """A growing pool has room for the request only in its regions and a new one together."""
-        return self.allocator.kind == "growing" and self.request > self.room_beside(self.in_use)
+        return self._needs_one_region(self.in_use if self.shortage.forecast else self.peak)
+
+    def _needs_one_region(self, held: int) -> bool:
+        return self.allocator.kind == "growing" and self.request > self.room_beside(held)
+
+    @property
+    def stop(self) -> int:
+        """The size of pool that the job is up against."""
+        return min(self.pool, self.first_region) if self.outgrows_regions and not self.over_limit else self.limit
 
     @property
     def doubt(self) -> str | None:
@@ -130,7 +137,7 @@ class Budget(GpuMemory):
         """A holder that gains an array each step, and so would fill a pool of any size."""
         for holder in self.evidence.holders:
             repeats = holder.count if holder.grows else holder.like_request
-            if repeats >= _LEAST_REPEATS and holder.bytes > self.limit / 2:
+            if repeats >= _LEAST_REPEATS and holder.bytes > max(min(self.limit, self.reach) / 2, self.limit / 8):
                 return holder
         return None
 

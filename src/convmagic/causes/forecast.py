@@ -16,7 +16,7 @@ def describe(evidence: Evidence, gpu: Gpu) -> str | None:
         return f"JAX's pool holds {size(now.pool)}, and {beside} beside it."
     taken = (now.usable or 0) - (now.free or 0)
     beside = f" Others hold {size(taken)}." if taken > GIB else ""
-    if not future.pool:
+    if not future.first_region:
         return f"JAX takes memory as it needs it, and {size(future.free)} is there to take.{beside}"
     short = f" (it asks for {size(future.first_region)})" if future.pool < future.first_region * 0.99 else ""
     grows = " It grows from there if it has to." if future.allocator.kind in ("growing", "cuda_async") else ""
@@ -31,7 +31,9 @@ def failure_to_come(evidence: Evidence) -> Evidence | None:
     # JAX computes on the first GPU unless it is told otherwise.
     for gpu in evidence.gpus_in_use or evidence.gpus[:1]:
         future = gpu_memory(evidence, once_started(evidence, gpu))
-        if future.free is not None and (future.reach < min(2 * LEAST_ROOM, future.limit) or future.free < LIBRARIES):
+        if future.free is not None and (
+            future.pool + future.free < min(2 * LEAST_ROOM, future.limit) or future.free < LIBRARIES
+        ):
             signal = Signal("driver-full", describe(evidence, gpu) or "", device=gpu.ordinal, about="forecast")
             return replace(_started(evidence, gpu), signals=(signal,))
     return None

@@ -16,10 +16,12 @@ def diagnose(evidence: Evidence) -> Finding | None:
         return None
     if not (memory.allocator.has_regions and memory.request) or memory.is_full or memory.hoard:
         return None
-    largest = memory.gpu.pool.largest_free
+    if memory.allocator.kind == "growing" and memory.in_use + memory.request > memory.first_region:
+        return None  # a larger first region cures that
+    largest, idle = memory.gpu.pool.largest_free, memory.idle or 0
     wanted = f"JAX needed {size(memory.request)} in one piece."
-    if largest is not None and largest < memory.request <= memory.idle:
-        request, free, piece = sizes_apart(memory.request, memory.idle, largest)
+    if largest is not None and largest < memory.request <= idle:
+        request, free, piece = sizes_apart(memory.request, idle, largest)
         summary = f"JAX needed {request} in one piece. Its pool had {free} free, but the largest piece was {piece}."
     elif memory.request <= (holes := _idle_at_the_failure(memory)):
         summary = f"{wanted} Its pool had about {size(holes)} free, but in smaller pieces."

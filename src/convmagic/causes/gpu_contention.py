@@ -37,7 +37,7 @@ def diagnose(evidence: Evidence) -> Finding | None:
         if memory.shortage.forecast:
             shortfall, left = (
                 2 * LEAST_ROOM,
-                f"That leaves JAX {size(memory.reach)}, too little for a conv",
+                f"That leaves JAX {size(memory.pool + memory.free)}, too little for a conv",
             )
         if shortfall <= 0:
             return _gone_since(memory)

@@ -24,7 +24,7 @@ def diagnose(evidence: Evidence) -> Finding | None:
         return _from_log(evidence, short)
     never_used = memory.pool - memory.peak >= LEAST_ROOM
     # The peak counts autotuning's optional scratch space, so a pool that is idle now may be enough.
-    idle_now = memory.idle >= LEAST_ROOM and memory.foreign < LEAST_ROOM
+    idle_now = (memory.idle or 0) >= LEAST_ROOM and memory.foreign < LEAST_ROOM
     if short.forecast and memory.reach < 2 * LEAST_ROOM:
         return None  # no pool of any size would leave room to train in
     if (memory.free or 0) >= LEAST_ROOM or memory.ram or not (never_used or idle_now):

@@ -29,24 +29,41 @@ def diagnose(evidence: Evidence) -> Finding | None:
     if short.where != "pool":
         summary = f"JAX's arrays fill {size(memory.peak)} of the GPU's {size(memory.usable)} and leave cuDNN no room."
         return _too_big(memory, summary, memory.peak + LEAST_ROOM) if memory.peak > LEAST_ROOM else None
-    if memory.need <= memory.capacity and not (short.forecast or memory.is_full):
+    if memory.is_attributed and memory.need <= memory.capacity and not (short.forecast or memory.is_full):
         return _from_log(evidence, short, memory.facts())  # the readings came too late to show it
 
     whole = (memory.usable or memory.reach) + memory.ram
-    need, usable = memory.need_against(whole)
+    if not memory.is_attributed and (memory.usable is None or memory.need <= memory.largest_pool):
+        return _too_big_or_crowded(memory)
+    room = whole if memory.need > whole else memory.largest_pool
+    need, has = memory.need_against(room)
     conv = max((conv for conv in evidence.convs if conv.failed), key=lambda conv: conv.bytes, default=None)
     if conv and conv.bytes > whole and len(evidence.gpus_in_use) < 2:
         what = f"{conv.layer or 'One conv'} needs {size(conv.bytes)} by itself"
     else:
         what = f"The job needs {need}"
-    has = f"the GPU and RAM have {usable}" if memory.ram else f"the GPU has {usable}"
-    if memory.usable is None:
-        has = "the driver refused that much"
-    summary = memory.doubt or f"{what}, and {has}. No setting can make it fit."
+    where = "the GPU and RAM" if memory.ram else "the GPU"
+    if memory.need > whole:
+        against = f"and {where} {'have' if memory.ram else 'has'} {has}"
+    else:
+        against = f"and {where} can give {has}" if memory.need > room else f"nearly all that {where} can give"
+    summary = memory.doubt or f"{what}, {against}. No setting can make it fit."
     top = next(iter(evidence.holders), None)
     if top and top.bytes > memory.need / 2 and not memory.doubt:
         summary += f" {top.name} holds {size(top.bytes)}."
     return _too_big(memory, summary, memory.need)
+
+
+def _too_big_or_crowded(memory: Budget) -> Finding:
+    return Finding(
+        CAUSE,
+        f"The job needs {memory.need_against(0)[0]}, and the driver refused that much. "
+        "Either it is too big for the GPU, or another process holds a part of it.",
+        memory.facts(),
+        (*remedies.shrink(memory.evidence, None, None), remedies.find_others("See who else is there.")),
+        alternatives=("gpu-contention",),
+        how_to_tell="If it also fails with nothing else on the GPU, the job is too big.",
+    )
 
 
 def _too_big(memory: Budget, summary: str, need: int) -> Finding:
@@ -81,6 +98,7 @@ def _hoarding(memory: Budget, hoard: Holder) -> Finding:
     more = max((memory.comfortable_pool - memory.need) // max(each, 1) + 1, 1)
     outcome = f"the next {size(memory.request)} did not fit" if memory.request else "nothing more fitted"
     larger = remedies.larger_pool(memory, f"That holds about {plural(more, 'more such array')}, then fills too.")
+    crowd = f" Others hold {size(memory.foreign)}." if memory.foreign > memory.pool / 2 else ""
     keep_less = Fix(
         "keep-less",
         f"Keep fewer arrays in {hoard.name}",
@@ -91,7 +109,7 @@ def _hoarding(memory: Budget, hoard: Holder) -> Finding:
     return Finding(
         CAUSE,
         f"{hoard.name} holds {plural(hoard.count, 'array')}, {size(hoard.bytes)} of JAX's {size(memory.pool)} pool, "
-        f"and {outcome}.",
+        f"and {outcome}.{crowd}",
         memory.facts(),
         (keep_less, *remedies.drop_tracebacks(memory.evidence, memory.limit // 20), *larger),
         alternatives=("pool-too-small",) if larger else (),

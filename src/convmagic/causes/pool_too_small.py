@@ -15,7 +15,10 @@ def diagnose(evidence: Evidence) -> Finding | None:
         return None
     if not (memory.over_limit or memory.outgrows_regions) or not (larger := remedies.larger_pool(memory)):
         return None
-    room = memory.limit if memory.over_limit else memory.pool
+    unread = not memory.is_attributed
+    if unread and memory.cut_short:
+        return None  # the driver has refused a smaller pool than that
+    room = memory.stop
     need, stop = memory.need_against(room)
     if memory.over_limit:
         joint = "but JAX's pool stops at" if memory.need > room else "which all but fills JAX's pool of"
@@ -25,7 +28,6 @@ def diagnose(evidence: Evidence) -> Finding | None:
             f"The job needs {need}, {size(memory.request)} of it in one piece. "
             f"JAX's pool of {stop} can only add separate pieces."
         )
-    unread = memory.free is None
     where = "The GPU and RAM have" if memory.ram else "The GPU may have" if unread else "The GPU has"
     return Finding(
         CAUSE,

@@ -25,7 +25,7 @@ def fraction_setting(evidence: Evidence, value: str) -> dict[str, str | None]:
 
 def larger_pool(memory: Budget, caveat: str = "") -> list[Fix]:
     """As large as the GPU allows, since the job may need more than it had asked for when it failed."""
-    now = memory.limit if memory.over_limit or not memory.outgrows_regions else memory.pool
+    now = memory.stop
     least = memory.need if memory.need > now else now + memory.request
     fraction = memory.fraction(memory.comfortable_pool, least) or memory.fraction(memory.largest_pool, least)
     if fraction is None or memory.cap is None:
@@ -34,7 +34,7 @@ def larger_pool(memory: Budget, caveat: str = "") -> list[Fix]:
     if memory.allocator.kind == "on-demand":
         env[settings.PREALLOCATE] = "true"  # a pool this full has to be in one piece
     pool = memory.share(fraction)
-    left = f"Leaves {'up to ' * (memory.free is None)}{size(memory.reach - pool)} for cuDNN and other programs."
+    left = f"Leaves {'up to ' * (not memory.is_attributed)}{size(memory.reach - pool)} for cuDNN and other programs."
     return [
         Fix(
             "larger-pool",

@@ -51,9 +51,14 @@ class GpuMemory:
         return self.cap or asked if self.allocator.kind == "preallocated" else asked
 
     @property
+    def is_attributed(self) -> bool:
+        """Whether the readings tell this process's memory from that of others."""
+        return self.free is not None and (bool(self.gpu.own) or self.idle is not None)
+
+    @property
     def others(self) -> int:
         """What other processes hold for certain."""
-        if self.usable is None or self.free is None or (self.in_use is None and not self.gpu.own):
+        if self.usable is None or self.free is None or not self.is_attributed:
             return sum(process.used or 0 for process in self.gpu.others if process.name)
         own = self.pool + self.siblings + CONTEXT if self.gpu.own is None else self.gpu.own
         return max(self.usable - self.free - own, 0)
@@ -68,10 +73,10 @@ class GpuMemory:
 
     @property
     def reach(self) -> int:
-        """The pool and all that is free. With no reading of that, the most that it can be."""
-        if self.free is None or self.ram:
+        """The pool and all that is free. Where that is unknown, the most that it can be."""
+        if not self.is_attributed or self.ram:
             return max((self.usable or 0) - CONTEXT - self.foreign + self.ram, self.pool)
-        return self.pool + self.free
+        return self.pool + (self.free or 0)
 
     @property
     def limit(self) -> int:
@@ -94,7 +99,9 @@ class GpuMemory:
     def room_beside(self, held: int) -> int:
         """For one program, whose temporaries are one block, while `held` bytes of other arrays stay."""
         if self.allocator.kind == "growing":
-            return max(self.pool - held, self.capacity - self.pool, 0)
+            known_piece = (self.gpu.pool and self.gpu.pool.largest_free) or 0
+            inside = min(max(self.first_region - held, known_piece), self.pool - held)
+            return max(inside, self.capacity - self.pool, 0)
         return max(self.capacity - held, 0)
 
     def fraction(self, pool: int, at_least: int) -> str | None:
@@ -118,7 +125,7 @@ def gpu_memory(evidence: Evidence, gpu: Gpu | None) -> GpuMemory:
     usable = gpu.total - (gpu.reserved or 0) if gpu.total else evidence.reading("total")
     torch, logged_free = gpu.torch_reserved or 0, evidence.reading("free")
     if evidence.framework != "jax":
-        jax = _jax_pool(gpu, allocator, usable) if gpu.pool else 0
+        jax = (_jax_pool(gpu) or gpu.pool.in_use) if gpu.pool else 0
         siblings = jax if evidence.framework == "torch" else jax + torch
         in_use, idle = _own_figures(evidence, gpu, siblings)
         # Its message is closer to the failure than our reading, since a failed call's tensors are freed.
@@ -129,17 +136,17 @@ def gpu_memory(evidence: Evidence, gpu: Gpu | None) -> GpuMemory:
     if allocator.cap:
         cap = (gpu.pool and gpu.pool.limit) or int(allocator.cap * (usable or 0)) or None
         usable = usable or (cap and int(cap / allocator.cap))
-    pool = _jax_pool(gpu, allocator, usable)
-    used = gpu.pool.in_use if gpu.pool else pool
+    pool = _jax_pool(gpu)
+    used = gpu.pool.in_use if gpu.pool else sum(holder.bytes for holder in evidence.holders) if pool is None else pool
+    idle = None if pool is None else pool - used
     ram = int((evidence.host.available or 0) * _SPARE_RAM) if allocator.kind == "unified" and evidence.host else 0
     free = logged_free if gpu.free is None else gpu.free
-    return GpuMemory(gpu, allocator, usable, free, used, pool - used, cap, torch, ram)
+    return GpuMemory(gpu, allocator, usable, free, used, idle, cap, torch, ram)
 
 
 def once_started(evidence: Evidence, gpu: Gpu) -> Gpu:
     """The GPU as it will be once JAX has taken its pool. The same object if JAX has, or if that cannot be told."""
     now = gpu_memory(evidence, gpu)
-    # The driver's pool is taken as JAX starts, and has no size of its own.
     if now.free is None or not now.usable or (gpu.pool and gpu.pool.size != 0):
         return gpu
     has_context = gpu.own != 0
@@ -154,14 +161,13 @@ def once_started(evidence: Evidence, gpu: Gpu) -> Gpu:
     return replace(gpu, free=max(now.free - context - pool, 0), own=own, pool=Pool(0, 0, pool, now.cap))
 
 
-def _jax_pool(gpu: Gpu, allocator: Allocator, usable: int | None) -> int:
+def _jax_pool(gpu: Gpu) -> int | None:
     """Allocators that do not report what they hold get this process's unexplained memory."""
     if gpu.pool and gpu.pool.size is not None:
         return gpu.pool.size
-    unexplained = (gpu.own or 0) - (gpu.torch_reserved or 0) - CONTEXT
-    if gpu.pool and gpu.own is None and allocator.kind == "cuda_async":
-        unexplained = int(allocator.start * (usable or 0))
-    return max(unexplained, gpu.pool.in_use if gpu.pool else 0)
+    if gpu.own is None:
+        return None
+    return max(gpu.own - (gpu.torch_reserved or 0) - CONTEXT, gpu.pool.in_use if gpu.pool else 0)
 
 
 def _own_figures(evidence: Evidence, gpu: Gpu, siblings: int) -> tuple[int | None, int | None]:

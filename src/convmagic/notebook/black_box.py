@@ -15,6 +15,7 @@ import signal
 import stat
 import tempfile
 import time
+import weakref
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,14 +30,22 @@ class Remains(NamedTuple):
     stacks: str
     silence: float  # seconds from the last words to the stacks
     readings: dict[str, Any] | None
+    heard_signals: bool  # if so, no stacks means no crash
+
+
+class _StackFile:
+    """faulthandler keeps this alive until someone else enables or disables it."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.fileno = lambda: descriptor
 
 
 class BlackBox:
     def __init__(self, shell: Any) -> None:
         folder = _private_folder()
         # A restart keeps the connection file, but not in VS Code. A notebook can be renamed between kernels.
-        connection = os.path.basename(getattr(shell.kernel.parent, "connection_file", "")) or str(os.getpid())
-        name = shell.user_ns.get("__vsc_ipynb_file__") or os.environ.get("JPY_SESSION_NAME")
+        connection = getattr(shell.kernel.parent, "connection_file", "") or str(os.getpid())
+        name = shell.user_ns.get("__vsc_ipynb_file__") or _session_name()
         notebook = os.path.join(shell.starting_dir, str(name)) if name else connection
         keys = [hashlib.sha256(os.fsencode(key)).hexdigest()[:16] for key in (connection, notebook)]
         self._earlier = _leftovers(folder, keys)
@@ -45,11 +54,14 @@ class BlackBox:
         self._file = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o600)
         # Children do not inherit this kind of lock, so it lasts exactly as long as the kernel.
         fcntl.lockf(self._file, fcntl.LOCK_EX)
-        self._state: dict[str, Any] = {"version": VERSION, "survived": 0, "readings": None}
-        self._handlers = None
-        if not any(_handlers()):  # a JVM or Julia handles these signals as a matter of course
-            faulthandler.enable(self._file)
-            self._handlers = _handlers()
+        self._state: dict[str, Any] = {"version": VERSION, "survived": 0, "readings": None, "deaf": False}
+        self._handlers: list[int] = []
+        self._stack_file: weakref.ref[_StackFile] | None = None
+        if any(_handlers()):  # a JVM or Julia handles these signals as a matter of course
+            self.note(deaf=True)
+        else:
+            faulthandler.enable(file := _StackFile(self._file))
+            self._stack_file, self._handlers = weakref.ref(file, lambda _: self.note(deaf=True)), _handlers()
         os.register_at_fork(after_in_child=self._let_go)
 
     def note(self, **changes: Any) -> None:
@@ -76,13 +88,17 @@ class BlackBox:
         if self._file < 0:
             return
         _delete(self._path)
-        if self._handlers == _handlers():
+        if self._hears_signals and self._handlers == _handlers():
             faulthandler.disable()
-        if self._handlers and faulthandler.is_enabled():  # disabling it would remove a later handler too
+        if self._hears_signals:  # disabling it would remove a later handler too
             self._let_go()
         else:
             os.close(self._file)
         self._file = -1
+
+    @property
+    def _hears_signals(self) -> bool:
+        return bool(self._stack_file and self._stack_file())
 
     def _let_go(self) -> None:
         """As a forked child must, whose crash is not the kernel's."""
@@ -95,6 +111,15 @@ class BlackBox:
 def _handlers() -> list[int]:
     """Python's `signal.getsignal` does not see native handlers."""
     return [ctypes.pythonapi.PyOS_getsig(number) for number in _FATAL_SIGNALS]
+
+
+def _session_name() -> str | None:
+    """Not one that was inherited from another kernel, as under papermill in a notebook."""
+    name = os.environ.get("JPY_SESSION_NAME")
+    with contextlib.suppress(OSError):
+        if os.fsencode(f"JPY_SESSION_NAME={name}") in Path(f"/proc/{os.getppid()}/environ").read_bytes().split(b"\0"):
+            return None
+    return name
 
 
 def _private_folder() -> Path:
@@ -130,7 +155,7 @@ def _read(path: Path) -> Remains:
     with log.open("rb") as file:
         file.seek(max(status.st_size - _LAST_WORDS, survived if survived <= status.st_size else 0))
         words = file.read().decode(errors="replace")
-    return Remains(words, stacks, path.stat().st_mtime - status.st_mtime, state.get("readings"))
+    return Remains(words, stacks, path.stat().st_mtime - status.st_mtime, state.get("readings"), not state.get("deaf"))
 
 
 def _delete(path: Path) -> None:

@@ -13,7 +13,7 @@ from convmagic.evidence import Assignment, Place
 
 _LIBRARY = re.compile(r"[/\\](?:site|dist)-packages[/\\]|[/\\]lib[/\\]python3[^/\\]*[/\\]|^<(?!ipython-input)")
 _OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_ADDING = ("append", "appendleft", "extend", "insert", "setdefault", "update")
+_ADDING = ("append", "appendleft", "extend", "insert")
 _NAME = r"(?P<name>(?:XLA_|JAX_PLAT|CUDA_VIS|PYTORCH_CUDA_|PYTORCH_ALLOC|TF_FORCE_GPU)\w+)"
 _VALUE = r"""(?:(?P<q>["'])(?P<value>[^"']*)(?P=q)\s*(?:$|[#,;)}]))?"""
 _MAGIC = re.compile(rf"^\s*%(?:set_)?env\s+{_NAME}(?:\s*=\s*|\s+)(?P<value>\S.*?)\s*$")
@@ -74,7 +74,7 @@ class Cells:
             if frame.f_globals is self._namespace:
                 for loop in ast.walk(ast.parse("".join(linecache.getlines(frame.f_code.co_filename)))):
                     if isinstance(loop, ast.For | ast.While) and loop.lineno <= line <= (loop.end_lineno or 0):
-                        names |= {name for node in ast.walk(loop) if (name := _filled_by(node))}
+                        names |= {name for node in ast.walk(loop) if (name := _filled_by(node, loop))}
         return names
 
     def _number(self, file: str) -> int | None:
@@ -87,16 +87,17 @@ class Cells:
         return self._numbers[file]
 
 
-def _filled_by(node: ast.AST) -> str | None:
-    """`history` for `history["loss"].append(x)`, `history[step] = x` or `history += [x]`."""
+def _filled_by(node: ast.AST, loop: ast.AST) -> str | None:
+    """`history` for `history["loss"].append(x)`, `history += [x]` or `history[step] = x`."""
     match node:
         case ast.Call(ast.Attribute(target, method)) if method in _ADDING:
-            pass
-        case ast.AugAssign(target, ast.Add(), ast.List()) | ast.Subscript(target, ast.Name(), ast.Store()):
-            pass
-        case _:
-            return None
-    return re.split(r"\W", ast.unparse(target))[0]
+            return re.split(r"\W", ast.unparse(target))[0]
+        case ast.AugAssign(target, ast.Add(), ast.List()):
+            return re.split(r"\W", ast.unparse(target))[0]
+        case ast.Subscript(ast.Name(name), ast.Name(), ast.Store()):
+            # A loop that also reads it is replacing its items, as with parameters.
+            return name if sum(isinstance(n, ast.Name) and n.id == name for n in ast.walk(loop)) == 1 else None
+    return None
 
 
 def assignments_in(source: str, cell: int | None) -> list[Assignment]:

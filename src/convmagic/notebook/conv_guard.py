@@ -14,6 +14,7 @@ from convmagic.logs import stablehlo
 from convmagic.probes import compilation, cuda, frameworks, gpus, nvml
 from convmagic.probes.compilation import Compilation
 from convmagic.probes.guard import attempt
+from convmagic.probes.live_convs import must_convolve
 from convmagic.units import MIB, numbers, size
 
 if TYPE_CHECKING:
@@ -28,22 +29,24 @@ class ConvGuard:
     def __init__(self, shell: Any, saw_jax_start: bool) -> None:
         self._shell = shell
         self._had_room = self._had_cause = not saw_jax_start  # for JAX to start cuDNN, in an earlier compilation
-        self.last_death: Evidence | None = None  # the previous kernel's
+        self.last_death: Evidence | None = None  # the previous kernel's, if it died for lack of room
 
     def before_compiling(self, box: "BlackBox | None") -> None:
         program = attempt(compilation.begin)
+        free = attempt(_free_memory, program.gpu) if program and program.gpu is not None else None
+        tight = free is not None and free < LEAST_ROOM
+        readings = attempt(self._readings, program) if tight and program and program.text else None
+        if box:
+            attempt(box.note, readings=readings and asdict(readings))
         if program is None or program.gpu is None:
             return
-        free = attempt(_free_memory, program.gpu)
-        tight = free is not None and free < LEAST_ROOM
-        readings = attempt(self._readings, program) if tight and program.text else None
-        if box:
-            box.note(readings=readings and asdict(readings))
         # With no reading at all, only cuDNN itself can tell.
         if program.text and (tight or free is None) and (reason := attempt(self._objection, program, readings)):
             raise sys.modules["jax"].errors.JaxRuntimeError(f"RESOURCE_EXHAUSTED: {reason}")
         self._had_room |= free is None or free >= _TOO_LITTLE_FOR_HANDLES
         self._had_cause |= program.may_use_cudnn
+        if program.text:
+            self.last_death = None  # cuDNN starts now, so a later conv does not meet what killed the last kernel
 
     def _objection(self, program: Compilation, readings: Evidence | None) -> str | None:
         stopped = f"convmagic stopped the compilation on device {program.gpu}"
@@ -63,7 +66,7 @@ class ConvGuard:
             return False
         if self._had_cause and cuda.cudnn_has_run():  # alone, that may be PyTorch, whose handle is no use to JAX
             return False
-        return compilation.must_convolve(program.module()) and cuda.cudnn_can_start(program.gpu or 0) is False
+        return must_convolve(program.module()) and cuda.cudnn_can_start(program.gpu or 0) is False
 
     def _died_with(self, now: Evidence) -> str | None:
         """The memory that was free, if these very convs killed the previous kernel with at least as much."""

@@ -15,9 +15,12 @@ from convmagic.probes.guard import attempt
 from convmagic.report import Report
 from convmagic.units import size
 
-_FATAL = re.compile(r"^F\d{4} [\d:.]+ |^[\d-]+ [\d:.]+: F |^LLVM ERROR|^terminate called|^Fatal Python error", re.M)
+_SIGNAL = "Fatal Python error"
+_FATAL = re.compile(r"^(?:F\d{4} [\d:.]+ |[\d-]+ [\d:.]+: F |LLVM ERROR|terminate called)", re.M)
+_NO_HANDLE = re.compile(r"^.*Could not create cudnn handle", re.M)
 _IN_A_FRAMEWORK = re.compile(r'^  File ".*/(?:jax|jaxlib|torch|tensorflow)/', re.M)
 _COMPILING = re.compile(r'^  File ".*/jax/.* in (?:backend_compile|compile_or_get_cached)', re.M)
+_MOST_LINES_AFTER_A_RECORD = 3  # but for a stack trace. With more, it was a child that died.
 # Whatever came earlier than these did not kill the kernel.
 _LINES_BEFORE_A_RECORD = 1
 _LINES_BEFORE_A_SIGNAL = 4
@@ -27,19 +30,22 @@ _LONGEST_SILENCE = 2.0
 def explain(remains: Remains) -> Report | None:
     """None for a kernel that was merely killed, and for a crash that has nothing to do with a framework."""
     log = remains.words + remains.stacks
-    fatal = _FATAL.search(log)
-    if fatal is None:
+    words, by_signal, stacks = log.partition(_SIGNAL)  # someone else's faulthandler writes among the words
+    if by_signal and remains.silence > _LONGEST_SILENCE and not _last(_FATAL, words):
+        words = ""
+    record = _last(_FATAL, words) or (None if remains.heard_signals else _last(_NO_HANDLE, words))
+    if record is None and not by_signal:
         return None
-    before, last = log[: fatal.start()].splitlines(keepends=True), log[fatal.start() :]
-    by_signal = last.startswith("Fatal Python error")
-    if not (by_signal and remains.silence > _LONGEST_SILENCE):
-        last = "".join(before[-(_LINES_BEFORE_A_SIGNAL if by_signal else _LINES_BEFORE_A_RECORD) :]) + last
-    said = read_log(last.partition("Fatal Python error")[0])  # the stacks name every framework that was imported
-    if by_signal and not said.signals and not _IN_A_FRAMEWORK.search(log):
+    end = record.start() if record else len(words)
+    before = words[:end].splitlines(keepends=True)[-(_LINES_BEFORE_A_RECORD if record else _LINES_BEFORE_A_SIGNAL) :]
+    said = read_log("".join(before) + words[end:])
+    # A thread of native code has no stack of its own, and works for one that waits.
+    crashed = stacks.partition("Current thread")[2].partition("\n\n")[0] or stacks
+    if not (record or said.signals or _IN_A_FRAMEWORK.search(crashed)):
         return None
 
     known = attempt(from_json, Evidence, remains.readings) or Evidence(env=settings.relevant(os.environ))
-    program = known.convs if _COMPILING.search(log) else ()
+    program = known.convs if _COMPILING.search(stacks) or not by_signal else ()
     free = known.gpu.free if known.gpu else None
     signals = said.signals
     if not signals and program and free is not None and free < LIBRARIES:
@@ -50,7 +56,7 @@ def explain(remains: Remains) -> Report | None:
         known,
         origin="crash",
         framework=said.framework,
-        error=log[fatal.start() :].partition("\n")[0][:300],
+        error=(words[end:] or by_signal + stacks).partition("\n")[0][:300],
         place=known.place if program else None,
         signals=signals,
         convs=matching.failing_first(matching.mark_failures(program, [conv for conv in said.convs if conv.failed])),
@@ -58,6 +64,14 @@ def explain(remains: Remains) -> Report | None:
         read_since=install.variables_already_read(),
     )
     return causes.diagnose(evidence, log)
+
+
+def _last(pattern: re.Pattern[str], words: str) -> re.Match[str] | None:
+    """The first match after which next to nothing came."""
+    for match in pattern.finditer(words):
+        if len(re.findall(r"\n[^\s*@]", words[match.start() :])) <= _MOST_LINES_AFTER_A_RECORD:
+            return match
+    return None
 
 
 def _without_the_departed(then: Gpu, now: tuple[Gpu, ...]) -> Gpu:

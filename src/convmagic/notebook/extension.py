@@ -162,7 +162,8 @@ class Extension:
             from convmagic.notebook import crash
 
             if report := crash.explain(remains):
-                self.guard.last_death = report.evidence
+                if report.cause in ("headroom", "gpu-contention"):
+                    self.guard.last_death = report.evidence
                 self.desk.show(report)
                 self.streams[0].flush()  # waits until the card has left this process
 

@@ -9,8 +9,6 @@ from typing import Any
 
 from convmagic.probes import frameworks
 
-_BRANCHES = ("stablehlo.case", "stablehlo.if")
-
 
 @dataclass(frozen=True)
 class Compilation:
@@ -53,19 +51,3 @@ def module_name(module: Any) -> str:
 
 def module_text(module: Any) -> str:
     return str(module.operation.get_asm(enable_debug_info=True, large_elements_limit=8, assume_verified=True))
-
-
-def must_convolve(module: Any) -> bool:
-    """Whether a conv is sure to reach cuDNN. XLA drops one that is empty, or in a branch that is never taken."""
-    functions = {op.attributes["sym_name"].value: op for op in module.body.operations if "sym_name" in op.attributes}
-    pending = [functions.pop("main")]
-    for parent in pending:
-        for op in (op for region in parent.regions for block in region for op in block):
-            name = op.operation.name
-            if name == "stablehlo.convolution" and all(all(value.type.shape) for value in (*op.operands, *op.results)):
-                return True
-            if name == "func.call":
-                pending += filter(None, [functions.pop(op.attributes["callee"].value, None)])
-            elif op.regions and name not in _BRANCHES:
-                pending.append(op)
-    return False

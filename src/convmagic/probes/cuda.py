@@ -5,6 +5,7 @@ import os
 import uuid
 from pathlib import Path
 
+_RESERVED_NOW = 5  # CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT
 _HANDLES = 2  # XLA makes one for running and one for compiling, and says nothing if only the second fails
 
 
@@ -28,6 +29,14 @@ def has_context(ordinal: int) -> bool:
     if cuda.cuDeviceGet(ctypes.byref(device), ordinal):
         return False
     return not cuda.cuDevicePrimaryCtxGetState(device, ctypes.byref(flags), ctypes.byref(active)) and bool(active)
+
+
+def async_pool_size(ordinal: int) -> int | None:
+    """What the driver's own pool holds, in use or idle."""
+    cuda, device, pool, size = _loaded("libcuda.so.1"), ctypes.c_int(), ctypes.c_void_p(), ctypes.c_uint64()
+    if cuda.cuDeviceGet(ctypes.byref(device), ordinal) or cuda.cuDeviceGetDefaultMemPool(ctypes.byref(pool), device):
+        return None
+    return None if cuda.cuMemPoolGetAttribute(pool, _RESERVED_NOW, ctypes.byref(size)) else size.value or None
 
 
 def cudnn_has_run() -> bool:

@@ -17,10 +17,13 @@ def read_gpus() -> tuple[Gpu, ...]:
     gpus = []
     for ordinal in sorted(visible.keys() | pools.keys()):
         reserved, allocated = torch.get(ordinal, (None, None))
+        pool = pools.get(ordinal)
+        if pool and pool.size is None:  # cuda_async does not report it
+            pool = replace(pool, size=attempt(cuda.async_pool_size, ordinal))
         gpu = replace(
             visible.get(ordinal, Gpu(ordinal)),
             ordinal=ordinal,
-            pool=pools.get(ordinal),
+            pool=pool,
             torch_reserved=reserved,
             torch_allocated=allocated,
         )
