@@ -15,14 +15,13 @@ from convmagic.probes import compilation, cuda, frameworks, gpus, nvml
 from convmagic.probes.compilation import Compilation
 from convmagic.probes.guard import attempt
 from convmagic.probes.live_convs import must_convolve
-from convmagic.units import MIB, numbers, size
+from convmagic.units import numbers, size
 
 if TYPE_CHECKING:
     from convmagic.notebook.black_box import BlackBox
 
 _DIES_FROM = (0, 11)
 _WAITS_FOR_A_CONV_FROM = (0, 12)  # before that, any compilation starts cuDNN
-_TOO_LITTLE_FOR_HANDLES = 12 * MIB  # they took 20 MiB on Hopper
 
 
 class ConvGuard:
@@ -43,7 +42,8 @@ class ConvGuard:
         # With no reading at all, only cuDNN itself can tell.
         if program.text and (tight or free is None) and (reason := attempt(self._objection, program, readings)):
             raise sys.modules["jax"].errors.JaxRuntimeError(f"RESOURCE_EXHAUSTED: {reason}")
-        self._had_room |= free is None or free >= _TOO_LITTLE_FOR_HANDLES
+        if not self._had_room and _DIES_FROM <= numbers(frameworks.jax_version()) < _WAITS_FOR_A_CONV_FROM:
+            self._had_room = not tight or attempt(cuda.cudnn_can_start, program.gpu) is not False
         self._had_cause |= program.may_use_cudnn
         if program.text:
             self.last_death = None  # cuDNN starts now, so a later conv does not meet what killed the last kernel

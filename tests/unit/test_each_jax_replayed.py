@@ -1,0 +1,60 @@
+"""What tests/gpu/test_each_jax.py recorded on an H200 with each JAX version."""
+
+import json
+from dataclasses import replace
+
+import pytest
+from support.fake_gpu import RECORDED
+
+from convmagic.causes import diagnose
+from convmagic.evidence import Evidence, Gpu, from_json
+from convmagic.logs.reader import read_log
+from convmagic.notebook import crash
+from convmagic.notebook.black_box import Remains
+
+FRACTION, PREALLOCATE = "XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_PREALLOCATE"
+VERSIONS = ["0.7.2", "0.11.2", "0.12.1"]
+# failure -> its cause, and the first fix as it ran
+CURES = {
+    "headroom": ("headroom", "smaller-pool", {FRACTION: "0.72"}),
+    "contention": ("gpu-contention", "stop-process", {}),
+    "pool-too-small-true": ("pool-too-small", "larger-pool", {FRACTION: "0.97"}),
+    "pool-too-small-false": ("pool-too-small", "larger-pool", {FRACTION: "0.97", PREALLOCATE: "true"}),
+    "leak": ("out-of-memory", "keep-less", {}),
+    "inline-jit": ("out-of-memory", "keep-less", {}),
+    "holes": ("fragmentation", "cuda-async", {"XLA_PYTHON_CLIENT_ALLOCATOR": "cuda_async"}),
+    "regions": ("fragmentation", "preallocate", {PREALLOCATE: "true"}),
+}
+CASES = [(version, name) for version in VERSIONS for name in CURES if (version, name) != ("0.12.1", "regions")]
+
+
+def recording(version, name):
+    return json.loads((RECORDED / f"jax-{version}/{name}.json").read_text())
+
+
+def outcome(report):
+    return report.cause, report.fixes[0].id, report.fixes[0].env
+
+
+@pytest.mark.parametrize(("version", "name"), CASES)
+def test_the_cause_and_the_fix_that_cured_it(version, name):
+    data = recording(version, name)
+    evidence = from_json(Evidence, data["evidence"])
+    assert (evidence.jax_version, outcome(diagnose(evidence))) == (version, CURES[name])
+    read_anew = read_log(data["log"], evidence.error).signals
+    assert diagnose(replace(evidence, signals=read_anew)).cause == CURES[name][0]
+
+
+@pytest.mark.parametrize(("version", "name"), [case for case in CASES if case[1] not in ("headroom", "contention")])
+def test_the_same_cause_with_no_reading_from_the_driver(version, name):
+    evidence = from_json(Evidence, recording(version, name)["evidence"])
+    report = diagnose(replace(evidence, gpus=(Gpu(0, pool=evidence.gpus[0].pool),)))
+    assert outcome(report)[:2] == CURES[name][:2]
+
+
+@pytest.mark.parametrize("version", VERSIONS[1:])
+def test_a_real_death_is_explained_from_what_it_left(version):
+    data = recording(version, "death")
+    words, signal, stacks = data["log"].partition("Fatal Python error")
+    report = crash.explain(Remains(words, signal + stacks, 0, data["evidence"], heard_signals=True))
+    assert (outcome(report), len(report.evidence.convs)) == (CURES["headroom"], 8)
