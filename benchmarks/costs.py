@@ -21,11 +21,23 @@ TIMED = "import time; start = time.perf_counter()\n{}\nseconds = time.perf_count
 HEALTHY_CELL = """\
 import timeit
 from types import SimpleNamespace
-info = SimpleNamespace(raw_cell="pass")
+info = SimpleNamespace(raw_cell="pass", store_history=True)
 result = SimpleNamespace(info=info, success=True)
 hooks = list(get_ipython()._convmagic._events.values())
 running = get_ipython()._convmagic._cells.pop()  # so that these count as cells of their own
 seconds = timeit.timeit(lambda: (hooks[0](info), hooks[1](result)), number=10_000) / 10_000
+"""
+COMPILATIONS = """\
+import jax, statistics, time
+from support import fake_gpu; fake_gpu.start_jax_that_dies()
+shell, times = get_ipython(), []
+guard, real = shell._convmagic.guard, shell._convmagic.guard.before_compiling
+def timed(box):
+    start = time.perf_counter(); real(box); times.append(time.perf_counter() - start)
+guard.before_compiling = timed
+open("neighbour.txt", "w").write("0")
+for n in range(1, 50): jax.numpy.ones(n)
+seconds = statistics.median(times)
 """
 FAILURE = """\
 import os, time
@@ -58,6 +70,10 @@ def seconds_for(*cells):
         return kernel.value("seconds")
 
     return seconds
+
+
+def watching_a_compilation(kernel):
+    return seconds_for("%load_ext convmagic", COMPILATIONS)(kernel)
 
 
 def failure_to_card(kernel, mark, times=1):
@@ -107,6 +123,7 @@ def main():
         "import nvitop": seconds_for(TIMED.format("import nvitop")),
         "%load_ext watermark": seconds_for(TIMED.format("%load_ext watermark")),
         "a healthy cell": seconds_for("%load_ext convmagic", HEALTHY_CELL),
+        "watching a small compilation": watching_a_compilation,
         "first failure to saved card, 300 KB log": lambda kernel: failure_to_card(kernel, "cm-saved"),
         "first failure to live card, 300 KB log": lambda kernel: failure_to_card(kernel, "model_id"),
         "later failure to live card, 300 KB log": lambda kernel: failure_to_card(kernel, "model_id", times=2),

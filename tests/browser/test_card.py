@@ -173,3 +173,18 @@ def test_a_calls_convs_sort_and_a_bug_report_downloads(open_notebook):
     with notebook.page.expect_download() as download:
         notebook.button("bug report").click()
     assert "jnp.ones((1, 64, 1, 1), jnp.int32)" in Path(download.value.path()).read_text()
+
+
+def test_after_a_death_the_next_load_cures_it_in_place(open_notebook):
+    start = "from support import fake_gpu; fake_gpu.start_jax_that_dies(last_words=False, trial=False)"
+    notebook = open_notebook("%load_ext convmagic", start, fake_gpu.training_cell())
+    notebook.run(0, 1)
+    notebook.run(2, wait=False)
+    notebook.page.locator(".jp-Dialog").get_by_role("button", name="Ok").click()
+    notebook.wait_until_idle()
+    notebook.run(0)
+    expect(notebook.card).to_contain_text("previous kernel died of it")
+    notebook.button("Continue with a smaller pool").click()
+    expect(notebook.status).to_contain_text(f"In force, with no restart: {FRACTION}=0.72")
+    notebook.run(1, 2)
+    expect(notebook.output(2)).to_contain_text("ms a step")
