@@ -10,7 +10,7 @@ from convmagic.causes import diagnose
 from convmagic.evidence import Evidence, Gpu, from_json
 from convmagic.logs.reader import read_log
 from convmagic.notebook import crash
-from convmagic.notebook.black_box import Remains
+from convmagic.notebook.remains import Remains
 
 FRACTION, PREALLOCATE = "XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_PREALLOCATE"
 VERSIONS = ["0.7.2", "0.11.2", "0.12.1"]

@@ -2,7 +2,7 @@
 
 from functools import lru_cache
 
-from convmagic.logs.records import PREFIX
+from convmagic.logs.records import match_prefix
 
 CAP = 2_000_000
 _LONGEST_REPEAT = 8  # lines
@@ -38,7 +38,7 @@ class CappedText:
 def fold_repeats(text: str) -> str:
     """Replaces consecutive repeats of a line or a short block, timestamps aside, with a count."""
     lines = text.rstrip("\n").split("\n")
-    keys = [line[prefix.end() :] if (prefix := PREFIX.match(line)) else line for line in lines]
+    keys = [line[prefix.end() :] if (prefix := match_prefix(line)) else line for line in lines]
     folded: list[str] = []
     at = 0
     while at < len(lines):

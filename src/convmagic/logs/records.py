@@ -3,7 +3,7 @@
 import re
 
 # absl's and TensorFlow's prefixes. Python's loggers imitate the first, but name a .py file.
-PREFIX = re.compile(
+_PREFIX = (
     r"(?:(?P<absl>[IWEF])\d{4} [\d:.]+ +\d+|\d{4}-\d\d-\d\d [\d:.]+: (?P<tsl>[IWEF])) "
     r"(?=\S+\.(?:cc|h|cu):\d+\])"
 )
@@ -23,6 +23,10 @@ _CONTINUATION = (
 _PREFIX_BEGINNING = r"[IWEF]?(?:\d[\d:. -]*(?:[IWEF] )?\S*)?$"
 
 
+def match_prefix(line: str) -> re.Match[str] | None:
+    return re.match(_PREFIX, line)  # compiled at first use, which keeps a millisecond out of loading
+
+
 class RecordSplitter:
     """Splits a stream that arrives in arbitrary pieces."""
 
@@ -38,7 +42,7 @@ class RecordSplitter:
         """Returns (XLA's text, other text). An unfinished line waits only if it may be XLA's."""
         *lines, last = (self._held + text).split("\n")
         xla, other = self._sort([line + "\n" for line in lines])
-        if self._in_record or PREFIX.match(last) or re.match(_PREFIX_BEGINNING, last[:200]):
+        if self._in_record or match_prefix(last) or re.match(_PREFIX_BEGINNING, last[:200]):
             self._held = last
             return xla, other
         self._held = ""
@@ -55,7 +59,7 @@ class RecordSplitter:
         other: list[str] = []
         for line in lines:
             self._in_record = bool(
-                PREFIX.match(line) or line.startswith(_PREAMBLE) or (self._in_record and re.match(_CONTINUATION, line))
+                match_prefix(line) or line.startswith(_PREAMBLE) or (self._in_record and re.match(_CONTINUATION, line))
             )
             (xla if self._in_record else other).append(line)
         return "".join(xla), "".join(other)

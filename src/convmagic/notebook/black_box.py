@@ -17,20 +17,14 @@ import tempfile
 import time
 import weakref
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from convmagic.notebook.remains import Remains
 
 VERSION = 1
-_LAST_WORDS = 2**16
 _KEPT_FOR = 7 * 86400
 _FATAL_SIGNALS = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL)
-
-
-class Remains(NamedTuple):
-    words: str  # what came on standard error after the last cell that ended
-    stacks: str
-    silence: float  # seconds from the last words to the stacks
-    readings: dict[str, Any] | None
-    heard_signals: bool  # if so, no stacks means no crash
 
 
 class _StackFile:
@@ -73,11 +67,15 @@ class BlackBox:
             os.ftruncate(self._file, 0)
             os.write(self._file, json.dumps(self._state).encode() + b"\n")
 
-    def take_remains(self) -> Remains | None:
+    def take_remains(self) -> "Remains | None":
         """Those of this notebook's previous kernel, once."""
         earlier, self._earlier = self._earlier, []
+        if not earlier:
+            return None
+        from convmagic.notebook import remains
+
         try:
-            return _read(earlier[-1]) if earlier else None
+            return remains.read(earlier[-1])
         except (OSError, ValueError):
             return None
         finally:
@@ -134,7 +132,7 @@ def _private_folder() -> Path:
 def _leftovers(folder: Path, keys: list[str]) -> list[Path]:
     """The boxes of dead kernels that share a key, oldest first. Deletes any other that is a week old."""
     found = []
-    for path in folder.glob("*.box"):
+    for path in (path for path in folder.iterdir() if path.suffix == ".box"):
         with contextlib.suppress(OSError), path.open("rb") as file:
             fcntl.lockf(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
             changed = path.stat().st_mtime
@@ -143,19 +141,6 @@ def _leftovers(folder: Path, keys: list[str]) -> list[Path]:
             elif any(key in path.name for key in keys):
                 found.append((changed, path))
     return [path for _, path in sorted(found)]
-
-
-def _read(path: Path) -> Remains:
-    text = path.read_text(errors="replace")
-    line, _, stacks = text.partition("\n") if text.startswith("{") else ("{}", "", text)
-    state = json.loads(line)
-    state = state if state.get("version") == VERSION else {}
-    log = path.with_suffix(".log")
-    status, survived = log.stat(), state.get("survived", 0)
-    with log.open("rb") as file:
-        file.seek(max(status.st_size - _LAST_WORDS, survived if survived <= status.st_size else 0))
-        words = file.read().decode(errors="replace")
-    return Remains(words, stacks, path.stat().st_mtime - status.st_mtime, state.get("readings"), not state.get("deaf"))
 
 
 def _delete(path: Path) -> None:

@@ -9,7 +9,7 @@ from convmagic.evidence import Evidence, Gpu, Signal, from_json
 from convmagic.evidence.gpu_memory import LIBRARIES
 from convmagic.logs import matching
 from convmagic.logs.reader import read_log
-from convmagic.notebook.black_box import Remains
+from convmagic.notebook.remains import Remains
 from convmagic.probes import gpus, install
 from convmagic.probes.guard import attempt
 from convmagic.report import Report

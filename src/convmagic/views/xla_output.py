@@ -1,13 +1,13 @@
 """The small output that stands for XLA's records while there is no card."""
 
 from convmagic.logs.excerpt import fold_repeats
-from convmagic.logs.records import PREFIX
+from convmagic.logs.records import match_prefix
 from convmagic.units import plural
 from convmagic.views.markup import tag
 
 
 def xla_output(log: str) -> str:
-    messages = [line.partition("] ")[2] for line in log.splitlines() if PREFIX.match(line)]
+    messages = [line.partition("] ")[2] for line in log.splitlines() if match_prefix(line)]
     latest = messages[-1] if messages else ""
     return tag(
         "details",
