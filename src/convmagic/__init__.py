@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from convmagic.report import Report
 
 __all__ = ["Report", "check", "explain", "last_report"]
+__version__ = "0.1.0"
 
 _last_report: "Report | None" = None
 

@@ -12,6 +12,7 @@ from convmagic.views.text import report_text
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="convmagic", description="Explains and foresees GPU convolution failures.")
+    parser.add_argument("--version", action="version", version=f"convmagic {convmagic.__version__}")
     commands = parser.add_subparsers(required=True, dest="command", metavar="COMMAND")
     explain = commands.add_parser("explain", help="explain a log")
     explain.add_argument("file", metavar="FILE", help="the log or notebook, or - for standard input")
