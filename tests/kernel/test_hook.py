@@ -157,6 +157,21 @@ def test_run_all_stops(kernel):
     assert [kernel.finish(request).status for request in requests] == ["error", "aborted"]
 
 
+@pytest.mark.parametrize(
+    ("second", "cards"),
+    [("INTERNAL: CUDA_ERROR_ILLEGAL_ADDRESS: an illegal memory access was encountered", 2), (POOL_FULL, 1)],
+)
+def test_the_error_that_ends_the_cell_is_the_one_shown(kernel, second, cards):
+    cell = kernel.run(
+        "from support.fake_gpu import xla_error\nimport jax\n"
+        "def trial(kind, message): raise kind('trial failed') from xla_error(message)\n"
+        f"try: trial(RuntimeError, {POOL_FULL!r})\nexcept RuntimeError: get_ipython().showtraceback()\n"
+        f"trial(OSError, {second!r})"
+    )
+    last = cell.reply["traceback"][0]
+    assert (second[-40:] in last, "OSError: trial failed" in last, len(cell.cards)) == (True, True, cards)
+
+
 def test_capture_does_not_swallow_the_card(kernel):
     assert len(kernel.run(f"%%capture\nraise ValueError({POOL_FULL!r})").cards) == 1
 

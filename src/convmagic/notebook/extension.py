@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from convmagic.notebook.conv_guard import ConvGuard
     from convmagic.notebook.desk import Desk
     from convmagic.notebook.xla_log import XlaLog
+    from convmagic.report import Report
 
 _DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg")  # the second is WSL's
 
@@ -25,7 +26,7 @@ class Extension:
         self.in_kernel = hasattr(shell, "kernel")
         self._desk: Desk | None = None
         self._cells: list[str] = []  # the running cell's source, and those of cells that it runs in turn
-        self._explained: tuple[str, str] | None = None
+        self._explained: tuple[str, Report] | None = None
         self.log: XlaLog | None = None
         self._attach()
         self.start = JaxStart()
@@ -212,14 +213,13 @@ class Extension:
             if self.log:
                 self.log.flush()  # so that native output comes before the traceback
             return None
-        # Each of IPython's formatters meets the same failed array.
-        if self.busy and self._explained and self._explained[0] == str(error):
-            return self._explained[1]
         from convmagic.notebook.failure import investigate, short_text
 
-        report = investigate(self.shell, error, failure, earlier_error, self.log.text() if self.log else "")
-        self._explained = (str(error), short_text(error, failure[0], report))
-        self.desk.show(report, self._cells[0] if self._cells else None)
-        if self.log:
-            self.log.hand_to_card()
-        return self._explained[1]
+        # Each of IPython's formatters meets the same failed array, and one card will do.
+        if not (self.busy and self._explained and self._explained[0] == str(failure[0])):
+            report = investigate(self.shell, error, failure, earlier_error, self.log.text() if self.log else "")
+            self._explained = (str(failure[0]), report)
+            self.desk.show(report, self._cells[0] if self._cells else None)
+            if self.log:
+                self.log.hand_to_card()
+        return short_text(error, failure[0], self._explained[1])
