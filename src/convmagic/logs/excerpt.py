@@ -58,6 +58,6 @@ def _repeat_at(keys: list[str], at: int) -> tuple[int, int]:
         block, times = keys[at : at + length], 1
         while keys[at + times * length : at + (times + 1) * length] == block:
             times += 1
-        if times > 1 and any(key.strip() for key in block):
-            return length, times
+        if times > 1:  # blank lines stay as they are, but are passed in one step
+            return (length, times) if any(key.strip() for key in block) else (length * times, 1)
     return 1, 1
