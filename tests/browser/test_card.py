@@ -188,3 +188,10 @@ def test_after_a_death_the_next_load_cures_it_in_place(open_notebook):
     expect(notebook.status).to_contain_text(f"In force, with no restart: {FRACTION}=0.72")
     notebook.run(1, 2)
     expect(notebook.output(2)).to_contain_text("ms a step")
+
+
+def test_a_notebook_that_the_first_release_saved_shows_its_card(lab, open_notebook):
+    (lab.folder / "saved.ipynb").write_bytes((Path(__file__).parents[1] / "released/saved.ipynb").read_bytes())
+    notebook = open_notebook(name="saved.ipynb")
+    for text in ("Restart with a smaller pool", "5 convs failed", "Log and traceback"):
+        expect(notebook.output(1).get_by_text(text)).to_be_visible()

@@ -339,7 +339,8 @@ def test_nnx_models_are_left_whole(kernel):
     assert report["plan"]["batch"]["names"] == ["images"]
     assert "optimiser state" in [share["name"] for share in report["plan"]["shares"]]
     cell = kernel.run("%convcheck closure(images)")
-    assert cell.cards or "pass the model as an argument" in cell.stream("stderr")
+    assert not cell.cards
+    assert "pass the model as an argument" in cell.stream("stderr")
     assert kernel.value("values() == before")
     kernel.ok("closure(images)")
     assert kernel.value("values() != before")

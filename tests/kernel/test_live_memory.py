@@ -1,7 +1,5 @@
 """The memory section is polled while someone can see it, and only then."""
 
-import time
-
 from support.kernel import widget_of
 
 POLLING = "any(t.name == 'convmagic-memory' for t in __import__('threading').enumerate())"
@@ -27,9 +25,11 @@ def test_an_idle_kernel_reads_nothing_for_a_card_off_screen_and_forgets_a_silent
     kernel.ok("from convmagic.notebook import live_memory; live_memory.INTERVAL, live_memory.LEASE = 0.05, 1")
     polls = kernel.value("fake_gpu.polls")
     kernel.tell(widget, type="watch", view="a", sight="off-screen")
-    time.sleep(0.3)
+    kernel.hear("heard")
     kernel.until(lambda: not kernel.value(POLLING))
     assert kernel.value("fake_gpu.polls") == polls
+    kernel.tell(widget, type="watch", view="a", sight="on-screen")
+    kernel.until(lambda: kernel.value("fake_gpu.polls") > polls)
 
 
 def test_only_the_newest_card_stays_live(gpu_kernel):
