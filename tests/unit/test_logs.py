@@ -31,6 +31,24 @@ def test_the_paragraphs_of_a_slow_operation_alarm_stay_with_it():
     assert RecordSplitter().feed(log) == (log, "")
 
 
+@pytest.mark.parametrize(
+    "text", ["  indented\n", "\ttab\n", "\n\n", "* item\n", "(pid=7) ray\n", "=== 1 ===\n", "% done\n", "\r 1%|#|"]
+)
+def test_what_anyone_may_write_after_a_record_passes_at_once(text):
+    record = "I0101 10:00:00.000000 1 service.cc:9] XLA service initialized\n"
+    assert RecordSplitter().feed(record + text) == (record, text)
+
+
+def test_a_list_that_a_record_announces_stays_with_it_and_a_progress_bar_does_not():
+    record = "W0101 10:00:00.000000 1 a.cc:9] Full\nPeak buffers:\n\tBuffer 1:\n\t\tSize: 1GiB\n\n\tBuffer 2:\n"
+    assert RecordSplitter().feed(record + " 1%\r 2%\n") == (record, " 1%\r 2%\n")
+
+
+def test_a_source_location_takes_one_blank_line_and_no_more():
+    record = "E0101 10:00:00.000000 1 a.cc:9] Full\n=== Source Location Trace: ===\nxla/a.cc:87\n\n"
+    assert RecordSplitter().feed(record + "\n  mine\n") == (record, "\n  mine\n")
+
+
 @given(st.lists(st.integers(0, 3000), max_size=30))
 def test_the_split_does_not_depend_on_how_the_stream_is_cut(cuts):
     stream, splitter = NOT_XLA + SAMPLE + NOT_XLA + OLD_RECORD + "tail", RecordSplitter()
