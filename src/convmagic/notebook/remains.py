@@ -25,6 +25,6 @@ def read(path: Path) -> Remains:
     log = path.with_suffix(".log")
     status, survived = log.stat(), state.get("survived", 0)
     with log.open("rb") as file:
-        file.seek(max(status.st_size - _LAST_WORDS, survived if survived <= status.st_size else 0))
+        file.seek(max(status.st_size - _LAST_WORDS, survived))
         words = file.read().decode(errors="replace")
     return Remains(words, stacks, path.stat().st_mtime - status.st_mtime, state.get("readings"), not state.get("deaf"))

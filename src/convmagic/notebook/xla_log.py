@@ -15,6 +15,7 @@ from convmagic.notebook.stderr_file import StderrFile
 
 _TROUBLE = r"taking a while|fallback algorithms|Difference at|Results mismatch|Results do not match"
 _UPDATE_INTERVAL = 0.5
+_LONGEST_LINE_TIME = 0.15  # a line that grows for longer, such as a row of dots, is not XLA's
 _SECONDS_A_CHARACTER = 5e-6  # each update resends the log, so a long one is sent less often
 
 
@@ -22,6 +23,7 @@ class XlaLog:
     def __init__(self, shell: Any, publisher: Any, stderr: Any) -> None:
         self._publisher, self._stderr = publisher, stderr
         self._splitter = RecordSplitter()
+        self._line_began = time.monotonic()
         self._begin()
         # Without this descriptor the kernel does not show descriptor 2 in cells, and neither do we.
         server_log = getattr(stderr, "_original_stdstream_copy", None)
@@ -52,7 +54,7 @@ class XlaLog:
         with self._file.lock:
             self.flush()
             self._begin()
-        self._file.check_room()
+        self._file.check()
 
     def text(self) -> str:
         with self._file.lock:
@@ -91,7 +93,12 @@ class XlaLog:
             self._route(*self._splitter.settle())
 
     def _receive(self, text: str) -> None:
-        self._route(*(self._splitter.feed(text) if text else self._splitter.settle()))
+        if text:
+            self._route(*self._splitter.feed(text))
+        if not text or "\n" in text:
+            self._line_began = time.monotonic()
+        if not text or time.monotonic() - self._line_began > _LONGEST_LINE_TIME:
+            self._route(*self._splitter.settle())
         if time.monotonic() >= self._next_update:
             self._publish()
 
