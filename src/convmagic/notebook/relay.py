@@ -6,6 +6,7 @@ write more than it holds while keeping the GIL.
 
 import contextlib
 import os
+import select
 import socket
 import subprocess
 import sys
@@ -21,8 +22,9 @@ class Relay:
     """Takes descriptor 2. Its methods are for one thread at a time."""
 
     def __init__(self, path: str, server_log: int | None) -> None:
-        if not os.path.basename(sys.executable or "").lower().startswith(("python", "pypy")):
-            raise OSError(f"{sys.executable} is not a Python to run its relay with")
+        # In a program that embeds Python, sys.executable may be that program.
+        if "python" not in os.path.basename(sys.executable or "").lower() or not hasattr(select, "poll"):
+            raise OSError(f"{sys.executable} cannot run its relay process")
         with contextlib.ExitStack() as opened:
 
             def keep(descriptor: int) -> int:

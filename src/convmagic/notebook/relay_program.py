@@ -44,16 +44,16 @@ def write(descriptor: int, data: bytes) -> bytes:
         try:
             data = data[os.write(descriptor, data) :]
         except BlockingIOError:
-            watch(descriptor, events=select.POLLOUT).poll()
+            watch(descriptor, writing=True).poll()
         except OSError:
             break
     return data
 
 
-def watch(*descriptors: int, events: int = select.POLLIN) -> "select.poll":
+def watch(*descriptors: int, writing: bool = False) -> "select.poll":
     poll = select.poll()
     for descriptor in descriptors:
-        poll.register(descriptor, events)
+        poll.register(descriptor, select.POLLOUT if writing else select.POLLIN)
     return poll
 
 
