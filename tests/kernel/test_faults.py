@@ -114,7 +114,8 @@ def test_100_mb_under_the_gil_leaves_a_small_card_and_no_large_file(kernel):
     assert all(text in card for text in ("trouble 0 ", "trouble 199999 ", "characters left out"))
     assert (cell.status, cell.stream("stderr")) == ("error", "my own line\n")
     assert len(shown(cell)) < 3_000_000
-    assert kernel.value("os.fstat(2).st_blocks * 512") < 4 * 2**20
+    (log,) = kernel.folder.glob("tmp/convmagic-*/*.log")
+    assert log.stat().st_blocks * 512 < 4 * 2**20
     assert kernel.server_log.stat().st_size >= 10**8
     kernel.server_log.unlink()
 
