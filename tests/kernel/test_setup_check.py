@@ -68,11 +68,11 @@ def test_a_value_set_too_late(kernel):
 
 
 def test_a_shadowing_cudnn_is_taken_off_the_path(on_gpu, tmp_path):
-    for folder, number in (("old", "9.1.0"), ("site/nvidia/cudnn/lib", "9.10.2")):
+    for folder, number in (("old", "9.1.0"), ("nvidia/cudnn/lib", "9.10.2")):  # pip's is beside the plugin
         (tmp_path / folder).mkdir(parents=True)
         (tmp_path / folder / f"libcudnn.so.{number}").write_bytes(b"0" * 4096)
     kernel = on_gpu(LD_LIBRARY_PATH=f"{tmp_path}/old:/opt/other")
-    kernel.ok(f"import sys; sys.path.append('{tmp_path}/site')")
+    kernel.ok(f"import sys; sys.path.append('{tmp_path}')")
     assert check(kernel)["status"] == "ok"
     kernel.ok("import mmap; file = open('old/libcudnn.so.9.1.0'); loaded = mmap.mmap(file.fileno(), 0, prot=1)")
     report = check(kernel)
