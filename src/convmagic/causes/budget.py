@@ -105,6 +105,11 @@ class Budget(GpuMemory):
         return min(self.pool, self.first_region) if self.outgrows_regions and not self.over_limit else self.limit
 
     @property
+    def past_stop(self) -> int:
+        """How much more than that pool it takes. If the need only all but fills it, the request."""
+        return self.need - self.stop if self.need > self.stop else self.request
+
+    @property
     def doubt(self) -> str | None:
         """The verdict on a call whose plan fits, and whose estimated scratch space only just does not."""
         plan = self.evidence.plan

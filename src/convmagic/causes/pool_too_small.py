@@ -35,7 +35,7 @@ def diagnose(evidence: Evidence) -> Finding | None:
         memory.facts(),
         (
             *larger,
-            *remedies.release(evidence.holders, memory.need - room if memory.need > room else memory.request),
+            *remedies.release(evidence.holders, memory.past_stop),
             *(remedies.no_pool(evidence) if not memory.ram else ()),
             *remedies.shrink(evidence, memory.need, room),
         ),

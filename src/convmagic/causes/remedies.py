@@ -25,8 +25,7 @@ def fraction_setting(evidence: Evidence, value: str) -> dict[str, str | None]:
 
 def larger_pool(memory: Budget, caveat: str = "") -> list[Fix]:
     """As large as the GPU allows, since the job may need more than it had asked for when it failed."""
-    now = memory.stop
-    least = memory.need if memory.need > now else now + memory.request
+    least = memory.stop + memory.past_stop
     fraction = memory.fraction(memory.comfortable_pool, least) or memory.fraction(memory.largest_pool, least)
     if fraction is None or memory.cap is None:
         return []
@@ -39,7 +38,7 @@ def larger_pool(memory: Budget, caveat: str = "") -> list[Fix]:
         Fix(
             "larger-pool",
             "Restart with a larger pool",
-            f"The pool grows from {size(now)} to {size(pool)}. {caveat}".strip(),
+            f"The pool grows from {size(memory.stop)} to {size(pool)}. {caveat}".strip(),
             "Arrays that end up in RAM are much slower." if memory.ram else f"Full speed. {left}",
             env=env,
         )

@@ -6,14 +6,14 @@ import os
 import re
 import traceback
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from convmagic import settings
-from convmagic.evidence import Assignment, Place
+from convmagic.evidence import Assignment, Conv, Place
 
 _LIBRARY = re.compile(r"[/\\](?:site|dist)-packages[/\\]|[/\\]lib[/\\]python3[^/\\]*[/\\]|^<(?!ipython-input)")
 _OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_ADDING = ("append", "appendleft", "extend", "insert")
 _NAME = r"(?P<name>(?:XLA_|JAX_PLAT|CUDA_VIS|PYTORCH_CUDA_|PYTORCH_ALLOC|TF_FORCE_GPU)\w+)"
 _VALUE = r"""(?:(?P<q>["'])(?P<value>[^"']*)(?P=q)\s*(?:$|[#,;)}]))?"""
 _MAGIC = re.compile(rf"^\s*%(?:set_)?env\s+{_NAME}(?:\s*=\s*|\s+)(?P<value>\S.*?)\s*$")
@@ -37,6 +37,9 @@ class Cells:
         in_cells = [place for place in places if place.cell is not None]
         # A conv in the user's own module: its line, then the cell that called it.
         return tuple(dict.fromkeys([*places[:1], *in_cells]))[:2]
+
+    def with_user_places(self, convs: Iterable[Conv]) -> tuple[Conv, ...]:
+        return tuple(replace(conv, stack=self.user_places(conv.stack)) for conv in convs)
 
     def assignments(self) -> tuple[Assignment, ...]:
         """The latest line that sets each of JAX's variables."""
@@ -90,9 +93,9 @@ class Cells:
 def _filled_by(node: ast.AST, loop: ast.AST) -> str | None:
     """`history` for `history["loss"].append(x)`, `history += [x]` or `history[step] = x`."""
     match node:
-        case ast.Call(ast.Attribute(target, method)) if method in _ADDING:
-            return re.split(r"\W", ast.unparse(target))[0]
-        case ast.AugAssign(target, ast.Add(), ast.List()):
+        case ast.Call(ast.Attribute(target, "append" | "appendleft" | "extend" | "insert")) | ast.AugAssign(
+            target, ast.Add(), ast.List()
+        ):
             return re.split(r"\W", ast.unparse(target))[0]
         case ast.Subscript(ast.Name(name), ast.Name(), ast.Store()):
             # A loop that also reads it is replacing its items, as with parameters.

@@ -81,9 +81,7 @@ def _call_evidence(extension: "Extension", call: "Call") -> Evidence:
 
 
 def _call_report(shell: Any, evidence: Evidence) -> Report:
-    cells = Cells(shell)
-    convs = tuple(replace(conv, stack=cells.user_places(conv.stack)) for conv in evidence.convs)
-    return causes.diagnose(replace(evidence, convs=convs))
+    return causes.diagnose(replace(evidence, convs=Cells(shell).with_user_places(evidence.convs)))
 
 
 def _leaks(names: list[str] | None) -> list[str]:

@@ -82,8 +82,8 @@ class ConvGuard:
 
         cells = Cells(self._shell)
         stack = [Place(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe())]
-        convs = (replace(conv, stack=cells.user_places(conv.stack)) for conv in stablehlo.convs_in_module(program.text))
-        return replace(read_kernel(cells, stack), convs=tuple(convs))
+        convs = cells.with_user_places(stablehlo.convs_in_module(program.text))
+        return replace(read_kernel(cells, stack), convs=convs)
 
 
 def _free_memory(ordinal: int) -> int | None:
