@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from convmagic.causes import diagnose
@@ -202,6 +202,7 @@ def test_the_platforms_name_is_read_in_any_case():
     gib=st.floats(0.01, 30),
     nvml=st.booleans(),
 )
+@example(env={}, version="0.12.1", shares=(1.0, 0.0), gib=13.0, nvml=False)
 def test_a_larger_pool_is_larger_holds_the_job_and_fits_the_gpu(env, version, shares, gib, nvml):
     allocator = allocator_for(env, version)
     cap = 16 * (allocator.cap or 1)
@@ -212,7 +213,9 @@ def test_a_larger_pool_is_larger_holds_the_job_and_fits_the_gpu(env, version, sh
     for fix in report.fixes:
         if fix.id == "larger-pool":
             assert allocator.cap
-            assert max(pool, pool * shares[1] + gib - 0.01) < float(fix.env[FRACTION]) * 16 <= 15
+            # A pool that has grown is replaced by one region, which has to beat its first.
+            before = 16 * allocator.start if allocator.kind == "growing" else pool
+            assert max(before, pool * shares[1] + gib - 0.01) < float(fix.env[FRACTION]) * 16 <= 15
 
 
 def beside(card, gib):
