@@ -11,8 +11,8 @@ import pytest
 from support.fake_gpu import RECORDED
 
 import convmagic
-from convmagic.causes import diagnose
-from convmagic.evidence import Evidence, from_json
+from convmagic.diagnosis import diagnose
+from convmagic.model.evidence import Evidence, from_json
 
 RELEASED = Path(__file__).with_name("released")
 REPORTS = json.loads((RELEASED / "reports.json").read_text())

@@ -4,7 +4,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from convmagic.report import Report
+    from convmagic.model.report import Report
 
 __all__ = ["Report", "check", "explain", "last_report"]
 __version__ = "0.1.0"
@@ -14,7 +14,7 @@ _last_report: "Report | None" = None
 
 def explain(text: str) -> "Report":
     """Diagnoses a log. It may come from anywhere, so this machine's readings play no part."""
-    from convmagic.explaining import explain_pieces
+    from convmagic.session.saved_logs import explain_pieces
 
     if not isinstance(text, str):
         raise TypeError(f"explain() takes a log's text, not {type(text).__name__}")
@@ -34,12 +34,12 @@ def last_report() -> "Report | None":
 
 
 def load_ipython_extension(shell: Any) -> None:
-    from convmagic.fixes import VSCODE_VARIABLE
     from convmagic.notebook.extension import Extension
+    from convmagic.session import VSCODE_VARIABLE
 
     if VSCODE_VARIABLE in os.environ:  # first, so that the extension finds the notebook's name
-        from convmagic.fixes import vscode
-        from convmagic.probes.guard import attempt
+        from convmagic.probes.attempts import attempt
+        from convmagic.session.restart import vscode
 
         attempt(vscode.restore, shell)
     if getattr(shell, "_convmagic", None) is None:
@@ -58,7 +58,7 @@ def _remember(report: "Report") -> None:
 
 def __getattr__(name: str) -> Any:
     if name == "Report":
-        from convmagic.report import Report
+        from convmagic.model.report import Report
 
         return Report
     raise AttributeError(f"module 'convmagic' has no attribute {name!r}")

@@ -5,8 +5,8 @@ import json
 import sys
 
 import convmagic
-from convmagic.explaining import explain_pieces
 from convmagic.logs import files
+from convmagic.session.saved_logs import explain_pieces
 from convmagic.views.text import report_text
 
 

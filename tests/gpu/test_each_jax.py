@@ -10,7 +10,7 @@ from support.gpu_cells import PRELUDE, TRAIN, assert_training_convs
 from support.kernel import widget_of
 from support.results import save
 
-from convmagic.units import numbers
+from convmagic.model.units import numbers
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(120)]
 can_die = pytest.mark.skipif(numbers(version("jax")) < (0, 11), reason="this JAX raises an error instead")

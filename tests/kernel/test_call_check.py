@@ -9,7 +9,7 @@ BASE = """\
 %load_ext convmagic
 import functools, jax, jax.numpy as jnp, numpy as np
 from jax import lax, ShapeDtypeStruct as S
-from convmagic.evidence import Host
+from convmagic.model.evidence import Host
 from convmagic.probes import host
 def ram(mib): host.read_host = lambda: Host(2**40, mib * 2**20, 0)
 def conv(x, w): return lax.conv_general_dilated(x, w, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))

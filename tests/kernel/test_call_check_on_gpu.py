@@ -96,7 +96,7 @@ def test_a_deep_step_is_planned_past_the_limit_and_falls_back_if_nothing_is_reco
 def test_a_batch_that_fits_by_recomputing_is_never_shown_as_a_problem(kernel):
     # The CPU's compiler does not recompute, so its plans are bent as the GPU's are in recorded/plans.json.
     kernel.ok(
-        DEEP + "from convmagic.planning import memory_plan\nfrom convmagic.notebook.progress import Slot\n"
+        DEEP + "from convmagic.planning import memory_plan\nfrom convmagic.notebook.display import Slot\n"
         "pool, planned, text, shown = fake_gpu.USABLE * 0.75, memory_plan._planned_bytes, Slot.text, []\n"
         "memory_plan._planned_bytes = lambda *args: int(min(n := planned(*args), max(pool * 0.98, n / 1.45)))\n"
         "Slot.text = lambda slot, words: shown.append(slot.beneath and slot.beneath.cause) or text(slot, words)"

@@ -6,8 +6,8 @@ import pytest
 from support import fake_gpu
 from support.kernel import wait_for, widget_of
 
+from convmagic.model.units import numbers
 from convmagic.probes.live_convs import must_convolve
-from convmagic.units import numbers
 
 hears_compilations = pytest.mark.skipif(numbers(version("jax")) < (0, 7), reason="this JAX has no such listener")
 
@@ -260,7 +260,7 @@ def test_a_function_that_was_jitted_inline_still_shows_its_conv(kernel):
 
 def test_a_list_that_the_failing_loop_fills_is_named_whatever_was_asked_for(gpu_kernel):
     gpu_kernel.ok(
-        "import jax.numpy as jnp\nfrom convmagic.evidence import Pool\n"
+        "import jax.numpy as jnp\nfrom convmagic.model.evidence import Pool\n"
         "from convmagic.probes import arrays, frameworks\n"
         "frameworks.jax_pools = lambda: {0: Pool(100 * 2**30, 100 * 2**30, 104 * 2**30, 104 * 2**30)}\n"
         "arrays._jax_bytes = lambda array, gpu: 10 * 2**30"

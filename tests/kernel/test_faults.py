@@ -25,7 +25,7 @@ import sys
 called = {}
 def note(frame, event, _):
     name = frame.f_globals.get("__name__", "")
-    if event == "call" and name.startswith(("convmagic.probes.", "convmagic.causes", "convmagic.views.")):
+    if event == "call" and name.startswith(("convmagic.probes.", "convmagic.diagnosis", "convmagic.views.")):
         function = frame.f_globals.get(frame.f_code.co_name)
         if getattr(function, "__code__", None) is frame.f_code and not function.__closure__:
             called[f"{name}.{function.__name__}"] = (function, function.__code__)
@@ -64,7 +64,7 @@ def test_a_fault_in_any_probe_cause_or_view_leaves_a_card_or_the_whole_traceback
     kernel.run(f"sys.setprofile(note)\n{failing}")
     kernel.ok("sys.setprofile(None)")
     victims = kernel.value("list(called)")
-    assert {victim.split(".")[1] for victim in victims} == {"probes", "causes", "views"}
+    assert {victim.split(".")[1] for victim in victims} == {"probes", "diagnosis", "views"}
     harmed = []
     for victim in victims:
         cell = kernel.run(f"sabotage({victim!r})\n{failing}")

@@ -145,7 +145,8 @@ def test_where_it_cannot_restart_it_gives_the_lines(gpu_kernel):
 
 def test_dropping_the_traceback_frees_its_arrays_without_a_restart(kernel):
     kernel.ok(
-        "import jax.numpy as jnp, weakref\nfrom convmagic.probes import host\nfrom convmagic.evidence import Host\n"
+        "import jax.numpy as jnp, weakref\n"
+        "from convmagic.probes import host\nfrom convmagic.model.evidence import Host\n"
         "host.read_host = lambda: Host(2**30, 2**28, 2**29)\n"
         "def train():\n    global watched\n    big = jnp.ones(2**24); watched = weakref.ref(big)\n"
         "    jnp.ones(2**42).block_until_ready()"

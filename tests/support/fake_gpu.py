@@ -55,7 +55,7 @@ def start_jax():
     global _pool
     from jax._src import compiler
 
-    from convmagic.evidence import Pool
+    from convmagic.model.evidence import Pool
     from convmagic.probes import frameworks
 
     limit = int(USABLE * float(os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION", 0.75)))
@@ -79,7 +79,7 @@ def start_jax_that_dies(last_words=True, trial=True, version="0.12.1"):
 
     from jax._src import compiler
 
-    from convmagic.evidence import Pool
+    from convmagic.model.evidence import Pool
     from convmagic.probes import compilation, cuda, frameworks
 
     fraction = os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION")
@@ -117,7 +117,7 @@ def pass_trials():
     """The test conv really runs, on the CPU, and counts as the GPU's."""
     from dataclasses import replace
 
-    from convmagic.planning import trial
+    from convmagic.probes import trial
 
     real = trial._outcome
     trial._outcome = lambda run: replace(real(run), platform="gpu")

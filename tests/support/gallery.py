@@ -28,7 +28,7 @@ def show_the_rest(shell):
     from IPython.display import HTML, display
 
     import convmagic
-    from convmagic.report import Check, Finding
+    from convmagic.model.report import Check, Finding
     from convmagic.views.card import quiet_line
     from convmagic.views.fixes import Status, status_box
     from convmagic.views.xla_output import xla_output

@@ -4,9 +4,9 @@ import json
 from collections import Counter
 from dataclasses import replace
 
-from convmagic.evidence import Gpu, Holder, Process
 from convmagic.logs import hlo, matching, stablehlo
 from convmagic.logs.reader import read_log
+from convmagic.model.evidence import Gpu, Holder, Process
 from convmagic.probes.frameworks import pool_from_stats
 from convmagic.probes.program import same_size
 from support.fake_gpu import RECORDED

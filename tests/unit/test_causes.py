@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from support import recorded
 
 import convmagic
-from convmagic.causes import diagnose
-from convmagic.evidence import Evidence, Gpu, Holder, Host, Pool, Process, from_json
+from convmagic.diagnosis import diagnose
 from convmagic.logs.reader import read_log
-from convmagic.units import GIB, MIB, size, sizes_apart
+from convmagic.model.evidence import Evidence, Gpu, Holder, Host, Pool, Process, from_json
+from convmagic.model.units import GIB, MIB, size, sizes_apart
 from convmagic.views.card import live_card, saved_card
 
 FRACTION, NEW_FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import pytest
 from jax import lax
 
-from convmagic.causes import diagnose
-from convmagic.causes.unsupported_conv import obstacle
-from convmagic.evidence import Evidence, Gpu, Plan, Signal
+from convmagic.diagnosis import diagnose
+from convmagic.diagnosis.causes.unsupported_conv import obstacle
 from convmagic.logs import stablehlo
+from convmagic.model.evidence import Evidence, Gpu, Plan, Signal
 from convmagic.planning.jaxpr_convs import find_convs
 
 

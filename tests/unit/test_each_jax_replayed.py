@@ -6,11 +6,11 @@ from dataclasses import replace
 import pytest
 from support.fake_gpu import RECORDED
 
-from convmagic.causes import diagnose
-from convmagic.evidence import Evidence, Gpu, from_json
+from convmagic.diagnosis import diagnose
 from convmagic.logs.reader import read_log
-from convmagic.notebook import crash
+from convmagic.model.evidence import Evidence, Gpu, from_json
 from convmagic.notebook.remains import Remains
+from convmagic.session import crash
 
 FRACTION, PREALLOCATE = "XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_PREALLOCATE"
 VERSIONS = ["0.7.2", "0.11.2", "0.12.1"]

@@ -12,10 +12,10 @@ import pytest
 from support import recorded
 
 import convmagic
-from convmagic.causes import diagnose
-from convmagic.evidence import Process
-from convmagic.explaining import explain_pieces
+from convmagic.diagnosis import diagnose
 from convmagic.logs import files, stablehlo
+from convmagic.model.evidence import Process
+from convmagic.session.saved_logs import explain_pieces
 from convmagic.views import reproduction
 from convmagic.views.bug_report import bug_report
 

@@ -6,12 +6,12 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from convmagic.causes import diagnose
-from convmagic.evidence import Evidence, Gpu, Holder, Host, Install, Plan, Pool, Process, Trial
-from convmagic.evidence.allocator import allocator_for
-from convmagic.evidence.gpu_memory import gpu_memory, once_started
+from convmagic.diagnosis import diagnose
 from convmagic.logs.reader import read_log
-from convmagic.units import GIB, MIB
+from convmagic.model.allocator import allocator_for
+from convmagic.model.evidence import Evidence, Gpu, Holder, Host, Install, Plan, Pool, Process, Trial
+from convmagic.model.gpu_memory import gpu_memory, once_started
+from convmagic.model.units import GIB, MIB
 
 FRACTION, POLICY = "XLA_PYTHON_CLIENT_MEM_FRACTION", "--xla_gpu_memory_fraction_policy"
 ON_DEMAND, ASYNC = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}, {"XLA_PYTHON_CLIENT_ALLOCATOR": "cuda_async"}

@@ -2,8 +2,8 @@
 
 import pytest
 
+from convmagic.model.units import MIB
 from convmagic.probes import host
-from convmagic.units import MIB
 
 JOB = "slurm/uid_7/job_42"
 NO_V1_LIMIT = 2**63 - 4096

@@ -7,10 +7,10 @@ import threading
 import pytest
 from support import fake_gpu
 
-from convmagic.evidence import Gpu, Pool
-from convmagic.evidence.memory_parts import devices
-from convmagic.notebook.cells import _filled_by, assignments_in
+from convmagic.model.evidence import Gpu, Pool
+from convmagic.model.memory_parts import devices
 from convmagic.probes import cuda, frameworks, gpus, nvml, processes
+from convmagic.session.cells import _filled_by, assignments_in
 
 CARDS = [Gpu(i, uuid=f"GPU-{name}") for i, name in enumerate(["aa11", "ab22", "cc33"])]
 
@@ -62,7 +62,7 @@ def test_a_hung_driver_is_given_up_on_and_not_asked_again(driver, monkeypatch):
     monkeypatch.setattr(nvml, "_TIME_LIMIT", 0.2)
     assert (gpus.read_gpus(), gpus.read_gpus(), calls) == ((), (), [1])
     release.set()
-    nvml._stuck_reader.join()
+    nvml._stuck.result()
 
 
 def test_when_a_container_hides_our_pid_no_process_is_blamed(driver, monkeypatch):

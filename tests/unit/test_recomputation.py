@@ -10,7 +10,7 @@ import numpy as np
 from support.fake_gpu import RECORDED
 
 from convmagic.planning.batch_search import largest
-from convmagic.planning.needs import Need
+from convmagic.planning.memory_need import Need
 from convmagic.planning.recomputation import stretch
 
 MIB = 2**20

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import pytest
 
-from convmagic.causes import diagnose
-from convmagic.evidence import CudnnCopy, Evidence, Gpu, Install, Pool, Process, Trial
+from convmagic.diagnosis import diagnose
 from convmagic.logs.reader import read_log
-from convmagic.units import GIB, MIB
+from convmagic.model.evidence import CudnnCopy, Evidence, Gpu, Install, Pool, Process, Trial
+from convmagic.model.units import GIB, MIB
 
 FRACTION, NEW_FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"
 PREALLOCATE, ALLOCATOR = "XLA_PYTHON_CLIENT_PREALLOCATE", "XLA_PYTHON_CLIENT_ALLOCATOR"

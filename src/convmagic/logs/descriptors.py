@@ -2,7 +2,7 @@
 
 import re
 
-from convmagic.evidence import Conv, ConvKind, Shape
+from convmagic.model.evidence import Conv, ConvKind, Shape
 
 _DTYPES = {"FLOAT": "f32", "DOUBLE": "f64", "HALF": "f16", "BFLOAT16": "bf16", "INT8": "s8", "INT32": "s32"}
 _LONGEST_DUMP = 6000

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from convmagic.evidence import Conv, ConvKind, Shape
 from convmagic.logs import op_names
+from convmagic.model.evidence import Conv, ConvKind, Shape
 
 
 def name_gradients(convs: list[Conv]) -> list[Conv]:

@@ -3,9 +3,9 @@
 import re
 from dataclasses import replace
 
-from convmagic.evidence import Conv, ConvKind, Place, Shape
 from convmagic.logs import op_names
 from convmagic.logs.gradients import name_gradients
+from convmagic.model.evidence import Conv, ConvKind, Place, Shape
 
 _SHAPE = r"\b(pred|(?:bf|[fsuc])\d{1,3}(?:e\dm\d\w{0,8})?)\[((?:\d{1,18},){0,15}\d{1,18}|)\]"
 _LAYOUT = r"(?:\{[^{}\s]{0,80}\})?"

@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from convmagic.evidence import Conv
 from convmagic.logs.gradients import as_kind
+from convmagic.model.evidence import Conv
 
 
 def mark_failures(program: Sequence[Conv], logged: Sequence[Conv]) -> list[Conv]:

@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 
-from convmagic.evidence import Conv, Evidence, Framework, Signal
 from convmagic.logs import cleaning, descriptors, hlo
 from convmagic.logs.signals import SignalFinder
 from convmagic.logs.vocabulary import Vocabulary
+from convmagic.model.evidence import Conv, Evidence, Framework, Signal
 
 # The first that the log bears the marks of. Old JAX was built inside TensorFlow's tree, so it comes before.
 _MARKS: dict[Framework, str] = {

@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator
 from functools import cache
 
-from convmagic.evidence import Signal
-from convmagic.logs.messages import MESSAGES, Message
 from convmagic.logs.vocabulary import Vocabulary
+from convmagic.model.evidence import Signal
+from convmagic.model.messages import MESSAGES, Message
 
 _TOKEN = re.compile(r"(…|\{[a-z]+\})")
 _PIECES = {

@@ -2,9 +2,9 @@
 
 import re
 
-from convmagic.evidence import Conv, Place, Shape
 from convmagic.logs import op_names
 from convmagic.logs.gradients import name_gradients
+from convmagic.model.evidence import Conv, Place, Shape
 
 _CONV = re.compile(
     r"hlo\.convolution\([^)]*\) dim_numbers = \[([^]]*)\]x\[([^]]*)\]->\[([^]]*)\], window = \{([^}]*)\}"

@@ -8,17 +8,17 @@ import traceback
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
-from convmagic.evidence import Conv, Evidence, Place
-from convmagic.evidence.gpu_memory import LEAST_ROOM
 from convmagic.logs import stablehlo
+from convmagic.model.evidence import Conv, Evidence, Place
+from convmagic.model.gpu_memory import LEAST_ROOM
+from convmagic.model.units import numbers, size
 from convmagic.probes import compilation, cuda, frameworks, gpus, nvml
+from convmagic.probes.attempts import attempt
 from convmagic.probes.compilation import Compilation
-from convmagic.probes.guard import attempt
 from convmagic.probes.live_convs import must_convolve
-from convmagic.units import numbers, size
 
 if TYPE_CHECKING:
-    from convmagic.notebook.black_box import BlackBox
+    from convmagic.session.black_box import BlackBox
 
 _DIES_FROM = (0, 11)
 _WAITS_FOR_A_CONV_FROM = (0, 12)  # before that, any compilation starts cuDNN
@@ -77,8 +77,8 @@ class ConvGuard:
         return size(had) if had is not None and has is not None and has <= had else None
 
     def _readings(self, program: Compilation) -> Evidence:
-        from convmagic.notebook.cells import Cells
-        from convmagic.notebook.failure import read_kernel
+        from convmagic.session.cells import Cells
+        from convmagic.session.gathering import read_kernel
 
         cells = Cells(self._shell)
         stack = [Place(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe())]

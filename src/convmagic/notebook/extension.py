@@ -6,16 +6,16 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any
 
-from convmagic.fixes import HANDOVER_VARIABLE
 from convmagic.notebook.compile_watch import CompileWatch
 from convmagic.notebook.error_hook import ErrorHook
 from convmagic.notebook.jax_start import JaxStart
+from convmagic.session import HANDOVER_VARIABLE
 
 if TYPE_CHECKING:
+    from convmagic.model.report import Report
     from convmagic.notebook.conv_guard import ConvGuard
-    from convmagic.notebook.desk import Desk
     from convmagic.notebook.xla_log import XlaLog
-    from convmagic.report import Report
+    from convmagic.session.session import Desk
 
 _DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg")  # the second is WSL's
 
@@ -51,7 +51,7 @@ class Extension:
     @property
     def desk(self) -> "Desk":
         if self._desk is None:
-            from convmagic.notebook.desk import Desk
+            from convmagic.session.session import Desk
 
             self._desk = Desk(self)
         return self._desk
@@ -160,7 +160,7 @@ class Extension:
         if remains is None or not (remains.words or remains.stacks):
             return
         with contextlib.suppress(Exception):
-            from convmagic.notebook import crash
+            from convmagic.session import crash
 
             if report := crash.explain(remains):
                 if report.cause in ("headroom", "gpu-contention"):
@@ -213,7 +213,7 @@ class Extension:
             if self.log:
                 self.log.flush()  # so that native output comes before the traceback
             return None
-        from convmagic.notebook.failure import investigate, short_text
+        from convmagic.session.gathering import investigate, short_text
 
         # Each of IPython's formatters meets the same failed array, and one card will do.
         if not (self.busy and self._explained and self._explained[0] == str(failure[0])):

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from convmagic.logs.excerpt import fold_repeats
+from convmagic.model.report import Report
 from convmagic.notebook.live_memory import LiveMemory
-from convmagic.report import Report
 from convmagic.views.card import live_card
 from convmagic.views.fixes import Status, status_box
 from convmagic.views.widget import CardWidget

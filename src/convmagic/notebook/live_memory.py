@@ -6,10 +6,10 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from convmagic.evidence import Evidence, Holder
-from convmagic.evidence.memory_parts import devices
+from convmagic.model.evidence import Evidence, Holder
+from convmagic.model.memory_parts import devices
 from convmagic.probes import arrays, gpus, host
-from convmagic.probes.guard import attempt
+from convmagic.probes.attempts import attempt
 from convmagic.views.memory import memory_section
 
 INTERVAL = 1.0

@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, NoReturn
 from IPython.core.error import UsageError
 
 import convmagic
-from convmagic import causes
-from convmagic.evidence import Evidence, from_json
-from convmagic.explaining import explain_pieces
+from convmagic import diagnosis
 from convmagic.logs import files
-from convmagic.notebook import checking
-from convmagic.report import Report
+from convmagic.model.evidence import Evidence, from_json
+from convmagic.model.report import Report
+from convmagic.session import typed_call
+from convmagic.session.saved_logs import explain_pieces
 from convmagic.views.text import status_text
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ def run(extension: "Extension", line: str, cell: str | None) -> None:
         return
     call = re.fullmatch(r"(?:--batch[ =]+(\S+)\s+)?([^-#].*)", line, re.S)
     if call and cell is None:
-        checking.check_call(extension, call[2], call[1])
+        typed_call.check_call(extension, call[2], call[1])
         return
 
     parser = _Parser(add_help=False, allow_abbrev=False)
@@ -63,7 +63,7 @@ def run(extension: "Extension", line: str, cell: str | None) -> None:
     if options.fix or options.undo:
         print(status_text(desk.fixer.undo() if options.undo else desk.fixer.apply(options.fix)))
     elif not words and cell is None:
-        checking.check_setup(extension)
+        typed_call.check_setup(extension)
     elif (report := _asked_for(options, cell)) is None:
         raise UsageError("there is no report yet; run %convcheck or the failing cell first")
     elif options.report:
@@ -98,4 +98,4 @@ def _recording(name: str) -> Report:
     if name not in known:
         raise UsageError(f"no example is called {name}; there are {', '.join(known)}")
     data = json.loads(known[name].read_text(encoding="utf-8"))
-    return causes.diagnose(replace(from_json(Evidence, data["evidence"]), origin="recording"), data["log"])
+    return diagnosis.diagnose(replace(from_json(Evidence, data["evidence"]), origin="recording"), data["log"])

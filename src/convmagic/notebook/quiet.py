@@ -5,14 +5,14 @@ import sys
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from convmagic import causes
-from convmagic.evidence import Evidence
+from convmagic import diagnosis
 from convmagic.logs import matching
 from convmagic.logs.reader import read_log
-from convmagic.notebook.cells import Cells
+from convmagic.model.evidence import Evidence
+from convmagic.model.report import Report
 from convmagic.probes import frameworks, program
-from convmagic.probes.guard import attempt
-from convmagic.report import Report
+from convmagic.probes.attempts import attempt
+from convmagic.session.cells import Cells
 
 if TYPE_CHECKING:
     from convmagic.notebook.extension import Extension
@@ -32,7 +32,7 @@ def from_xla_log(extension: "Extension", log: str) -> Report | None:
         for conv in (matching.with_origin(conv, recent) for conv in evidence.convs)
     ]
     evidence = Evidence(origin="warning", framework=evidence.framework, signals=signals, convs=tuple(convs))
-    report = causes.diagnose(evidence, log)
+    report = diagnosis.diagnose(evidence, log)
     return report if report.cause in _CAUSES else None
 
 
@@ -49,5 +49,5 @@ def from_jax_start(extension: "Extension") -> Report | None:
     if not evidence.install or not evidence.install.gpu_count:
         return None
     log = extension.start.log
-    report = causes.diagnose(replace(evidence, signals=read_log(log).signals), log)
+    report = diagnosis.diagnose(replace(evidence, signals=read_log(log).signals), log)
     return replace(report, checks=()) if report.findings else None

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from convmagic.notebook.black_box import VERSION
+from convmagic.session.black_box import VERSION
 
 _LAST_WORDS = 2**16
 

@@ -10,8 +10,8 @@ from typing import Any
 
 from convmagic.logs.excerpt import CappedText, fold_repeats
 from convmagic.logs.records import RecordSplitter
-from convmagic.notebook.black_box import BlackBox
 from convmagic.notebook.stderr_file import StderrFile
+from convmagic.session.black_box import BlackBox
 
 _TROUBLE = r"taking a while|fallback algorithms|Difference at|Results mismatch|Results do not match"
 _UPDATE_INTERVAL = 0.5

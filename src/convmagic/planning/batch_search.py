@@ -4,10 +4,10 @@ import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from convmagic.evidence import Batch
+from convmagic.model.evidence import Batch
 from convmagic.planning import memory_plan
 from convmagic.planning.batch_axis import BatchAxis
-from convmagic.planning.needs import Need, Planner
+from convmagic.planning.memory_need import Need, Planner
 from convmagic.planning.recomputation import Stretch, stretch
 from convmagic.planning.tracing import Call, Trace, describe_error
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from convmagic.evidence import Conv, Place, Shape
 from convmagic.logs import op_names
 from convmagic.logs.gradients import name_gradients
+from convmagic.model.evidence import Conv, Place, Shape
 from convmagic.planning.int8_fusion import fusable_convs
 from convmagic.planning.subprograms import inner, subprograms
 

@@ -1,9 +1,7 @@
 """Asks XLA how much memory a trace needs. It compiles without autotuning, so no GPU memory is taken."""
 
-import threading
 import warnings
 from collections import Counter
-from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +11,7 @@ import jax
 from convmagic.planning.jaxpr_convs import has_conv
 from convmagic.planning.subprograms import inner, subprograms
 from convmagic.planning.tracing import Trace, device_bytes
+from convmagic.probes.time_limit import in_thread
 
 # The kernels never run, and how well they are optimised leaves the plan as it is.
 _GPU_OPTIONS = {
@@ -70,7 +69,7 @@ def start_planning(unit: Unit, on_gpu: bool) -> "Future[int]":
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about unusable donations, which the real call will give
         lowered = _lower(unit)
-    return _in_thread(lambda: _planned_bytes(lowered, _GPU_OPTIONS if on_gpu else {}))
+    return in_thread(lambda: _planned_bytes(lowered, _GPU_OPTIONS if on_gpu else {}))
 
 
 def donation_saving(unit: Unit) -> int:
@@ -121,17 +120,3 @@ def _planned_bytes(lowered: Any, options: dict[str, Any]) -> int:
     return int(
         stats.argument_size_in_bytes + stats.output_size_in_bytes - stats.alias_size_in_bytes + stats.temp_size_in_bytes
     )
-
-
-def _in_thread(work: Callable[[], int]) -> "Future[int]":
-    """An executor's threads would hold up the kernel's exit until an abandoned compilation ends."""
-    future: Future[int] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="convmagic-plan", daemon=True).start()
-    return future

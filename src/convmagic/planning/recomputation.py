@@ -12,7 +12,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from convmagic.planning.needs import PLAN_MARGIN, TUNING_COPIES, Need
+from convmagic.planning.memory_need import PLAN_MARGIN, TUNING_COPIES, Need
 
 # The batches to try, against the one that would fill the pool with nothing recomputed.
 _REACHES = (1.33, 1.2)

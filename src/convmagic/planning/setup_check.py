@@ -5,13 +5,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from datetime import datetime
 
-from convmagic import causes, settings
-from convmagic.evidence import Assignment, Evidence, Trial
+from convmagic import diagnosis
 from convmagic.logs.reader import read_log
-from convmagic.planning.trial import run_trial
+from convmagic.model import settings
+from convmagic.model.evidence import Assignment, Evidence, Trial
+from convmagic.model.report import Report
 from convmagic.probes import frameworks, gpus, host, install
-from convmagic.probes.guard import attempt
-from convmagic.report import Report
+from convmagic.probes.attempts import attempt
+from convmagic.probes.trial import run_trial
 
 
 def static_evidence(
@@ -34,14 +35,14 @@ def static_evidence(
 def check_setup(evidence: Evidence | None = None, progress: Callable[[Report], None] | None = None) -> Report:
     evidence = evidence or static_evidence()
     if progress:
-        progress(causes.diagnose(replace(evidence, trial=Trial("running", "Running in a child process…"))))
+        progress(diagnosis.diagnose(replace(evidence, trial=Trial("running", "Running in a child process…"))))
     try:
         trial, run = run_trial(evidence.gpus)
     except OSError as error:
         trial, run = Trial("skipped", f"Skipped: no child process could be run ({error})."), None
     evidence = replace(evidence, trial=trial)
     if run is None or evidence.install is None:
-        return causes.diagnose(evidence)
+        return diagnosis.diagnose(evidence)
 
     built = run.facts.get("cudnn_built")
     seen = replace(
@@ -52,7 +53,7 @@ def check_setup(evidence: Evidence | None = None, progress: Callable[[Report], N
     )
     healthy = trial.outcome == "passed" and (trial.platform == "gpu" or not seen.gpu_count)
     signals = () if healthy else read_log(run.log).signals
-    return causes.diagnose(replace(evidence, install=seen, signals=signals), "" if healthy else run.log)
+    return diagnosis.diagnose(replace(evidence, install=seen, signals=signals), "" if healthy else run.log)
 
 
 def _dotted(version: int) -> str:

@@ -14,7 +14,7 @@ from convmagic.planning.file_guard import FileChangeError, files_kept
 from convmagic.planning.jaxpr_convs import Found, find_convs
 from convmagic.planning.only_jax import only_jax
 from convmagic.planning.protection import names_with_tracers, nnx_types, state_kept
-from convmagic.probes.guard import attempt
+from convmagic.probes.attempts import attempt
 
 _HOST_READS = (
     jax.errors.ConcretizationTypeError,

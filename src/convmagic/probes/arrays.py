@@ -13,9 +13,9 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
-from convmagic.evidence import Holder
+from convmagic.model.evidence import Holder
 from convmagic.probes import exceptions
-from convmagic.probes.guard import attempt
+from convmagic.probes.attempts import attempt
 from convmagic.probes.program import same_size
 
 _TIME_LIMIT = 0.12

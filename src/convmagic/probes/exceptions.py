@@ -6,7 +6,7 @@ from types import FrameType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from convmagic.evidence import Framework
+    from convmagic.model.evidence import Framework
 
 _XLA_ERRORS = {"XlaRuntimeError", "JaxRuntimeError"}
 # JAX's fast path raises the same text as a ValueError, and a failed start is a RuntimeError.

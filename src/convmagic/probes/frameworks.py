@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from convmagic.evidence import Pool
+from convmagic.model.evidence import Pool
 
 _BRIDGE = "jax._src.xla_bridge"
 

@@ -3,10 +3,10 @@
 import os
 from dataclasses import replace
 
-from convmagic import settings
-from convmagic.evidence import Gpu
+from convmagic.model import settings
+from convmagic.model.evidence import Gpu
 from convmagic.probes import cuda, frameworks, nvml
-from convmagic.probes.guard import attempt
+from convmagic.probes.attempts import attempt
 
 
 def read_gpus() -> tuple[Gpu, ...]:

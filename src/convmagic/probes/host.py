@@ -4,8 +4,8 @@ import os
 import re
 from pathlib import Path
 
-from convmagic.evidence import Host
-from convmagic.probes.guard import attempt
+from convmagic.model.evidence import Host
+from convmagic.probes.attempts import attempt
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")

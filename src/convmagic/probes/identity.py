@@ -4,7 +4,7 @@ import getpass
 import os
 import platform
 
-from convmagic.probes.guard import attempt
+from convmagic.probes.attempts import attempt
 
 
 def private_words() -> dict[str, str]:

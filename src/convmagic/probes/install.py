@@ -7,11 +7,11 @@ from collections.abc import Iterable, Mapping
 from importlib import metadata
 from pathlib import Path
 
-from convmagic import settings
-from convmagic.evidence import CudnnCopy, Install
+from convmagic.model import settings
+from convmagic.model.evidence import CudnnCopy, Install
+from convmagic.model.units import numbers
 from convmagic.probes import cuda, frameworks, nvml
-from convmagic.probes.guard import attempt
-from convmagic.units import numbers
+from convmagic.probes.attempts import attempt
 
 _PACKAGES = (
     "jax",

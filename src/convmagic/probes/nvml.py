@@ -1,18 +1,19 @@
 """The driver's view of each GPU."""
 
 import os
-import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeVar
 
-from convmagic.evidence import Gpu, Process
+from convmagic.model.evidence import Gpu, Process
 from convmagic.probes import processes
-from convmagic.probes.guard import attempt
+from convmagic.probes.attempts import attempt
+from convmagic.probes.time_limit import in_thread
 
 T = TypeVar("T")
 
 _TIME_LIMIT = 2.0
-_stuck_reader: threading.Thread | None = None
+_stuck: "Future[Any] | None" = None
 _started = False
 
 
@@ -51,17 +52,14 @@ def read_driver() -> Driver:
 
 def _in_time(read: Callable[[], T]) -> T | None:
     """A sick driver blocks its callers for good."""
-    global _stuck_reader
-    if _stuck_reader is not None and _stuck_reader.is_alive():
+    global _stuck
+    if _stuck and not _stuck.done():
         return None
-    results: list[T | None] = []
-    reader = threading.Thread(target=lambda: results.append(attempt(read)), daemon=True)
-    reader.start()
-    reader.join(_TIME_LIMIT)
-    if reader.is_alive():
-        _stuck_reader = reader
-        return None
-    return results[0]
+    reading = in_thread(lambda: attempt(read), _TIME_LIMIT)
+    if reading.done():
+        return reading.result()
+    _stuck = reading
+    return None
 
 
 def _nvml() -> Any:

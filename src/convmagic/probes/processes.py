@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from convmagic.probes.guard import attempt
+from convmagic.probes.attempts import attempt
 
 _GPU_FILES = ("/dev/nvidia", "/dev/dxg")  # the second is WSL's
 

@@ -7,10 +7,10 @@ import time
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from convmagic.evidence import Conv
 from convmagic.logs import hlo, op_names, stablehlo
+from convmagic.model.evidence import Conv
 from convmagic.probes import compilation, exceptions, frameworks
-from convmagic.probes.guard import attempt
+from convmagic.probes.attempts import attempt
 
 _TIME_LIMIT = 0.15
 _MOST_TIES = 4

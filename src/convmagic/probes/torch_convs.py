@@ -7,8 +7,8 @@ from dataclasses import replace
 from types import FrameType
 from typing import Any
 
-from convmagic.evidence import Conv, Place, Shape
 from convmagic.logs.descriptors import channels_first
+from convmagic.model.evidence import Conv, Place, Shape
 from convmagic.probes import exceptions
 
 _FUNCTION_ARGUMENTS = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")

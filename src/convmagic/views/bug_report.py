@@ -4,10 +4,11 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 
-from convmagic import causes, settings
-from convmagic.evidence import Evidence
+from convmagic import diagnosis
 from convmagic.logs.excerpt import CappedText, fold_repeats
-from convmagic.report import Report
+from convmagic.model import settings
+from convmagic.model.evidence import Evidence
+from convmagic.model.report import Report
 from convmagic.views import reproduction
 from convmagic.views.text import printable, report_text
 
@@ -21,7 +22,7 @@ _ORDINARY_WORDS = {"root", "user", "localhost", "host", "main", "cuda", "jax", "
 def bug_report(report: Report, private_words: Mapping[str, str]) -> str:
     evidence = _without_other_people(report.evidence)
     sections = [
-        ("Diagnosis", "text", report_text(causes.diagnose(evidence), for_shell=True)),
+        ("Diagnosis", "text", report_text(diagnosis.diagnose(evidence), for_shell=True)),
         ("Versions", "text", "\n".join(_versions(evidence))),
         ("Settings", "text", "\n".join(f"{k}={v}" for k, v in evidence.env.items() if k in _SHARED_VARIABLES)),
         ("Reproduction", "python", next(filter(None, map(reproduction.script, evidence.convs)), "")),

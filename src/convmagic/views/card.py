@@ -1,14 +1,14 @@
 """The whole card. The live one and the saved one differ only in buttons and slots."""
 
-from convmagic.evidence import Evidence
 from convmagic.logs.excerpt import fold_repeats
-from convmagic.report import Report
-from convmagic.units import plural
-from convmagic.views.checks import checklist_section, conv_table, plan_section
+from convmagic.model.evidence import Evidence
+from convmagic.model.report import Report
+from convmagic.model.units import plural
 from convmagic.views.convs import conv_section
 from convmagic.views.fixes import fix_section
 from convmagic.views.markup import Html, asset, join, tag
 from convmagic.views.memory import memory_section
+from convmagic.views.plan import checklist_section, conv_table, plan_section
 
 # MathJax would otherwise typeset what stands between two dollar signs in a log.
 _ROOT_CLASSES = "cm-card tex2jax_ignore mathjax_ignore"

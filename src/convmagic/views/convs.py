@@ -1,7 +1,7 @@
 """The card's drawing of each conv, and the words for it that the text view shares."""
 
-from convmagic.evidence import Conv, Tensor
-from convmagic.units import plural, size
+from convmagic.model.evidence import Conv, Tensor
+from convmagic.model.units import plural, size
 from convmagic.views.markup import Html, tag
 
 KINDS = {

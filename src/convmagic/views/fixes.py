@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from convmagic.report import Fix, Report
+from convmagic.model.report import Fix, Report
 from convmagic.views.markup import Html, join, tag
 
 _MOST_OPEN = 2

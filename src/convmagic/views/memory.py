@@ -1,8 +1,8 @@
 """The card's memory section."""
 
-from convmagic.evidence import Evidence, Holder
-from convmagic.evidence.memory_parts import Device, Part, devices_at_failure
-from convmagic.units import plural, size
+from convmagic.model.evidence import Evidence, Holder
+from convmagic.model.memory_parts import Device, Part, devices_at_failure
+from convmagic.model.units import plural, size
 from convmagic.views.markup import Html, join, tag
 
 # Inline, so that the bars survive in an untrusted notebook, which loses its style sheet.

@@ -1,6 +1,6 @@
 """A standalone JAX script that makes the same conv."""
 
-from convmagic.evidence import Conv
+from convmagic.model.evidence import Conv
 
 
 def script(conv: Conv) -> str | None:

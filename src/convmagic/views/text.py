@@ -3,14 +3,14 @@
 import re
 import textwrap
 
-from convmagic.evidence import Evidence
-from convmagic.evidence.memory_parts import devices_at_failure
-from convmagic.report import Report, shell_lines
-from convmagic.units import plural, size
+from convmagic.model.evidence import Evidence
+from convmagic.model.memory_parts import devices_at_failure
+from convmagic.model.report import Report, shell_lines
+from convmagic.model.units import plural, size
 from convmagic.views import convs
 from convmagic.views.card import origin_note
-from convmagic.views.checks import MARKS, plan_lines, plan_shares
 from convmagic.views.fixes import Status, cost_note, magic_form
+from convmagic.views.plan import MARKS, plan_lines, plan_shares
 
 
 def printable(text: str) -> str:

@@ -2,7 +2,7 @@
 
 from convmagic.logs.excerpt import fold_repeats
 from convmagic.logs.records import match_prefix
-from convmagic.units import plural
+from convmagic.model.units import plural
 from convmagic.views.markup import tag
 
 

@@ -1,0 +1,25 @@
+"""What a report says when it found nothing wrong."""
+
+from convmagic.model.evidence import Evidence
+from convmagic.model.units import size
+
+
+def summary(evidence: Evidence) -> str:
+    plan, trial = evidence.plan, evidence.trial
+    if plan:
+        if plan.need is None or plan.available is None:
+            part = "the part that could be traced" if plan.partial else "this call"
+            return f"No conv in {part} is known to fail. Whether it fits is not known."
+        where = "the GPU" if plan.platform == "gpu" else "RAM"
+        return f"It fits: the call needs about {size(plan.need)}, and {size(plan.available)} of {where} is available."
+    if evidence.origin != "check":
+        return "This log shows no GPU memory, set-up or convolution problem that convmagic knows."
+    if trial and trial.outcome == "running":
+        return "Nothing is wrong so far. Testing a conv…"
+    if trial and trial.outcome == "passed" and trial.platform != "cpu":
+        # NVML does not list a MIG instance, or another maker's accelerator.
+        name = evidence.gpus[0].name if evidence.gpus else None
+        return f"Ready to train on the {name or str(trial.platform).upper()}."
+    if not evidence.gpus:
+        return "There is no NVIDIA GPU here, so JAX runs on the CPU. Nothing else is wrong."
+    return "Nothing is wrong in the set-up, but no conv was tested."

@@ -1,0 +1,141 @@
+"""The CUDA build to have, and the pip lines that change them."""
+
+import re
+
+from convmagic.model.evidence import Evidence, Gpu, Install
+from convmagic.model.report import Fix
+from convmagic.model.units import numbers
+
+NAMES = {
+    "jax": "JAX",
+    "torch": "PyTorch",
+    "tensorflow": "TensorFlow",
+    "mxnet": "MXNet",
+    "julia": "CUDA.jl",
+    "onnxruntime": "ONNX Runtime",
+}
+# For each of JAX's CUDA builds.
+OLDEST_DRIVER = {12: 525, 13: 580}
+OLDEST_CAPABILITY = {12: "5.2", 13: "7.5"}
+_FIRST_JAX_FOR_CUDA_13 = (0, 7, 2)
+_REINSTALL = {
+    "torch": "pip install --upgrade --force-reinstall torch",
+    "tensorflow": 'pip install --upgrade "tensorflow[and-cuda]"',
+    "onnxruntime": 'pip install --upgrade "onnxruntime-gpu[cuda,cudnn]"',
+    "julia": """julia -e 'using Pkg; Pkg.add(["CUDA", "cuDNN"]); Pkg.update()'""",
+}
+UNSHADOW = Fix(
+    "clear-library-path",
+    "Start it without LD_LIBRARY_PATH",
+    "A system or conda copy on that path can shadow the right one.",
+    "Other libraries on the path are no longer found.",
+    command="unset LD_LIBRARY_PATH",
+)
+FIND_PTXAS = Fix(
+    "find-ptxas",
+    "Look for an old CUDA compiler on the PATH",
+    "One from the system or conda can shadow the right one. Upgrade it, or take its folder off the PATH.",
+    "",
+    command="which -a ptxas nvlink; ptxas --version",
+)
+
+
+def pip_fix(fix_id: str, title: str, change: str, command: str) -> Fix:
+    return Fix(fix_id, title, f"{change} Then restart the kernel.", "Changes this environment.", command=command)
+
+
+def conv_passed_on_gpu(evidence: Evidence) -> bool:
+    return evidence.trial is not None and (evidence.trial.platform, evidence.trial.outcome) == ("gpu", "passed")
+
+
+def stale_part(install: Install, cuda: int) -> str | None:
+    """The package of this plugin that is from another release than jaxlib."""
+    jaxlib = numbers(install.packages.get("jaxlib"))
+    parts = (name for name in _plugin_parts(cuda) if name in install.packages)
+    return next((name for name in parts if jaxlib and numbers(install.packages[name]) != jaxlib), None)
+
+
+def gpu_too_old(evidence: Evidence, cuda: int) -> Gpu | None:
+    oldest = numbers(OLDEST_CAPABILITY[cuda])
+    return next((gpu for gpu in evidence.gpus if () < numbers(gpu.capability) < oldest), None)
+
+
+def driver_too_old(evidence: Evidence, cuda: int) -> bool:
+    install = evidence.install or Install()
+    if install.cuda_majors and (conv_passed_on_gpu(evidence) or "cuda" in install.backends):
+        # NVIDIA's compat package lets an older driver run. Of two sound plugins, only the older is proved.
+        proved = min(install.cuda_majors, key=lambda major: (bool(stale_part(install, major)), major))
+        if cuda <= proved:
+            return False
+    return () < numbers(install.driver, 1) < (OLDEST_DRIVER[cuda],)
+
+
+def best_cuda(evidence: Evidence) -> int:
+    """The CUDA build that every pip line leads to."""
+    return _ranked_builds(evidence)[0]
+
+
+def installed_cuda(evidence: Evidence) -> int | None:
+    """The build that the set-up is judged by: the best one that is there."""
+    installed = evidence.install.cuda_majors if evidence.install else []
+    return next((cuda for cuda in _ranked_builds(evidence) if cuda in installed), None)
+
+
+def _ranked_builds(evidence: Evidence) -> list[int]:
+    install = evidence.install or Install()
+    jax, driver = numbers(install.packages.get("jax")), numbers(install.driver, 1)
+    # JAX takes the extensions of 13 where it has both. Otherwise 12 is the one that runs on more machines.
+    usual = 13 if len(install.cuda_majors) > 1 and driver >= (OLDEST_DRIVER[13],) else 12
+
+    def merits(cuda: int) -> tuple[bool, ...]:
+        return (
+            not gpu_too_old(evidence, cuda),
+            not driver_too_old(evidence, cuda),
+            cuda in install.cuda_majors,
+            not stale_part(install, cuda),
+            cuda == 12 or jax >= _FIRST_JAX_FOR_CUDA_13,
+            f"nvidia-cudnn-cu{cuda}" in install.packages,  # a second cuDNN would overwrite PyTorch's
+            cuda == usual,
+        )
+
+    return sorted(OLDEST_DRIVER, key=merits, reverse=True)
+
+
+def _plugin_parts(cuda: int) -> tuple[str, str]:
+    return f"jax-cuda{cuda}-plugin", f"jax-cuda{cuda}-pjrt"
+
+
+def uninstall(*packages: str) -> str:
+    """Without -y pip waits for an answer, which a notebook cannot give."""
+    return f"pip uninstall -y {' '.join(packages)}"
+
+
+def remove_other_plugin(evidence: Evidence) -> str | None:
+    installed, best = evidence.install.cuda_majors if evidence.install else [], best_cuda(evidence)
+    return next((uninstall(*_plugin_parts(cuda)) for cuda in installed if cuda != best), None)
+
+
+def install_jax(evidence: Evidence) -> str:
+    """The shell line for this JAX version with the best CUDA build, and no other."""
+    version = evidence.install.packages.get("jax", "") if evidence.install else ""
+    name = f"jax[cuda{best_cuda(evidence)}]"
+    requirement = f'"{name}=={version}"' if re.fullmatch(r"[\d.]+", version) else f'--upgrade "{name}"'
+    return " && ".join(filter(None, [remove_other_plugin(evidence), f"pip install {requirement}"]))
+
+
+def use_cuda_12(evidence: Evidence) -> tuple[Fix, ...]:
+    """The change to CUDA 12, if that runs where the installed build does not."""
+    if best_cuda(evidence) != 12 or gpu_too_old(evidence, 12):
+        return ()
+    change = f"It runs on this GPU, with driver {OLDEST_DRIVER[12]} or later."
+    return (pip_fix("use-cuda-12", "Use JAX's CUDA 12 build", change, install_jax(evidence)),)
+
+
+def reinstall(evidence: Evidence) -> Fix:
+    name = NAMES[evidence.framework]
+    title = f"Install {name} with the CUDA libraries it was built for"
+    if evidence.framework == "mxnet":
+        change = "MXNet uses the system's CUDA and cuDNN. Its package's name says which CUDA, as in mxnet-cu117."
+        return Fix("reinstall", title, change, "Changes this environment.")
+    command = _REINSTALL.get(evidence.framework) or install_jax(evidence)
+    return pip_fix("reinstall", title, "This brings matching versions of all of them.", command)

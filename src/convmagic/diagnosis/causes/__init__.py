@@ -1,0 +1,1 @@
+"""One file for each cause, and nothing else. `diagnosis` finds them by looking here."""

@@ -1,0 +1,153 @@
+"""Another process, or PyTorch in this one, holds the memory."""
+
+from convmagic.diagnosis import shared_fixes
+from convmagic.diagnosis.shortage import Budget, budget, shortage
+from convmagic.model.evidence import Evidence
+from convmagic.model.gpu_memory import CONTEXT, LEAST_ROOM
+from convmagic.model.report import Finding, Fix
+from convmagic.model.units import size
+
+CAUSE = "gpu-contention"
+
+
+def diagnose(evidence: Evidence) -> Finding | None:
+    memory = budget(evidence)
+    if abort := evidence.about("regrow"):
+        summary = "Something else held the GPU when JAX took its pool, and XLA aborts when such a pool grows later."
+        return Finding(CAUSE, summary, (abort.cited,), (shared_fixes.find_others("Then start JAX anew."),))
+    if memory is None and (busy := evidence.about("busy")):
+        summary = "The GPU could not be opened. Another process has filled it, or holds it in exclusive mode."
+        how = "If nvidia-smi shows no process on that GPU, or fails, the driver is at fault."
+        return Finding(CAUSE, summary, (busy.cited,), (shared_fixes.find_others("Then run again."),), ("driver",), how)
+    if memory is None:
+        return _from_log(evidence)
+    if memory.free is None:
+        return _refused(memory)
+    never_started = evidence.signal("backend-failed") is not None
+    if memory.shortage.where == "pool":
+        need, shortfall = memory.need, memory.need - memory.largest_pool
+        left = "JAX needs {} and could get {}".format(*memory.need_against(memory.reach))
+        if shortfall <= 0 and memory.free < memory.request:
+            shortfall = memory.request - memory.free  # the pool could not grow by a whole region
+        if shortfall <= 0 or memory.hoard or memory.stale:
+            return None
+    else:
+        need, shortfall = memory.peak, LEAST_ROOM + (CONTEXT if never_started else 0) - memory.free
+        left = f"The {size(memory.free)} left is too little for {'JAX to start' if never_started else 'cuDNN'}"
+        if memory.shortage.forecast:
+            shortfall, left = (
+                2 * LEAST_ROOM,
+                f"That leaves JAX {size(memory.pool + memory.free)}, too little for a conv",
+            )
+        if shortfall <= 0:
+            return _gone_since(memory)
+    if memory.foreign < max(shortfall, LEAST_ROOM // 2):
+        return None
+
+    # Freed memory reaches a running JAX only if its pool may still grow by that much.
+    at_once = memory.recovers and need <= memory.limit and memory.request <= memory.limit - memory.pool
+    then = "Then run the cell again." if at_once else "Then restart the kernel, so that JAX takes its pool anew."
+    if memory.shortage.forecast and memory.shortage.where != "pool" and not memory.peak:
+        at_once, then = True, "Then run %convcheck again."
+    facts = memory.facts()
+    if evidence.origin == "crash":
+        then = "Then run the notebook again."
+    elif not memory.recovers and not never_started and not memory.shortage.forecast:
+        then += " Without that, this JAX can crash when its pool grows."
+    if never_started:
+        facts += ("Until the kernel restarts, JAX runs on the CPU without saying so.",)
+    fixes = (
+        *(shared_fixes.free_torch_cache(memory, shortfall) if at_once else ()),
+        *shared_fixes.free_gpu(memory, need),
+        *_stop_others(memory, shortfall, then),
+        *_release_torch(memory, shortfall, then, at_once),
+        *(shared_fixes.shrink(evidence, need, memory.largest_pool) if memory.shortage.where == "pool" else ()),
+    )
+    return Finding(CAUSE, f"{_holder(memory)} of the GPU's {size(memory.usable)}. {left}.", facts, fixes)
+
+
+def _holder(memory: Budget) -> str:
+    if memory.siblings > memory.others:
+        what = "PyTorch's cache" if memory.torch_cache > memory.siblings * 0.9 else "PyTorch"
+        return f"{what} in this kernel holds {size(memory.siblings)}"
+    top = next(iter(memory.gpu.others), None)
+    if top and top.used and top.used > memory.others * 0.8:
+        who = f" ({top.name}, PID {top.pid})" if top.name else ""
+        return f"Another process{who} holds {size(top.used)}"
+    return f"Other processes hold {size(memory.others)}"
+
+
+def _stop_others(memory: Budget, shortfall: int, then: str) -> list[Fix]:
+    if memory.others < LEAST_ROOM // 2 or (memory.others < shortfall <= memory.siblings):
+        return []
+    return [shared_fixes.stop(memory.gpu.others, min(shortfall, memory.others * 9 // 10), then)]
+
+
+def _release_torch(memory: Budget, shortfall: int, then: str, cache_offered: bool) -> list[Fix]:
+    if memory.siblings < LEAST_ROOM // 2 or (memory.siblings < shortfall <= memory.others):
+        return []
+    if cache_offered and shared_fixes.free_torch_cache(memory, shortfall):
+        return []
+    if memory.torch_cache >= shortfall:
+        change = f"Put these lines between PyTorch's work and JAX's. {then}"
+        return [
+            Fix(
+                "empty-cache-in-code",
+                "Empty PyTorch's cache before JAX runs",
+                change,
+                "",
+                code=shared_fixes.EMPTY_CACHE,
+            )
+        ]
+    return [
+        Fix(
+            "release-torch",
+            "Release PyTorch's memory before JAX runs",
+            f"Delete its models and tensors or move them to the CPU, and add these lines after that. {then}",
+            "PyTorch has to load them again.",
+            code="import gc, torch\ngc.collect()\ntorch.cuda.empty_cache()",
+        )
+    ]
+
+
+def _refused(memory: Budget) -> Finding | None:
+    """With no reading from the driver, a pool that stopped short of its limit is the only sign of a neighbour."""
+    if memory.cap is None or not memory.pool < memory.need <= memory.capacity or memory.hoard or memory.stale:
+        return None
+    return Finding(
+        CAUSE,
+        f"JAX's pool may take {size(memory.limit)}, but the driver refused it more than {size(memory.pool)}. "
+        "Most likely another process holds the rest.",
+        memory.facts(),
+        (shared_fixes.find_others("Then restart the kernel."),),
+        alternatives=("out-of-memory",),
+        how_to_tell="If it also fails with nothing else on the GPU, the job is too big.",
+    )
+
+
+def _gone_since(memory: Budget) -> Finding:
+    return Finding(
+        CAUSE,
+        f"The driver refused memory, yet {size(memory.free)} was free a moment later. "
+        "Either another process held it briefly, or a library asked for more than that.",
+        memory.facts(),
+        (shared_fixes.find_others("See whether something else is using this GPU."),),
+        alternatives=("headroom",),
+        how_to_tell="Run the cell again and watch the memory below. A passing neighbour will not fail it twice.",
+    )
+
+
+def _from_log(evidence: Evidence) -> Finding | None:
+    short, refused = shortage(evidence), evidence.signal("pool-refused", "backend-failed")
+    if short is None or refused is None or short.where == "pool":
+        return None
+    if short.where == "maybe-outside" and refused.kind == "backend-failed":
+        return None  # a failed start with no word of memory could be anything
+    return Finding(
+        CAUSE,
+        "The GPU's memory was taken before JAX asked for it, most likely by another process or framework.",
+        (refused.cited, short.signal.cited),
+        (shared_fixes.find_others("Then run again."),),
+        alternatives=("headroom",),
+        how_to_tell="If nvidia-smi shows that JAX itself holds most of the GPU, its pool is too large.",
+    )

@@ -1,0 +1,123 @@
+"""JAX's own pool leaves no memory outside it for cuDNN, cuBLAS or kernel code."""
+
+from convmagic.diagnosis import shared_fixes
+from convmagic.diagnosis.shortage import Budget, Shortage, budget, shortage
+from convmagic.model import settings
+from convmagic.model.allocator import allocator_for
+from convmagic.model.evidence import Evidence
+from convmagic.model.gpu_memory import LEAST_ROOM
+from convmagic.model.report import Finding, Fix
+from convmagic.model.units import size
+
+CAUSE = "headroom"
+_HOW_TO_TELL = {
+    "out-of-memory": "If a smaller pool runs out in its turn, the job is too big.",
+    "gpu-contention": "If a smaller pool runs out in its turn, the job needs what the others hold.",
+}
+
+
+def diagnose(evidence: Evidence) -> Finding | None:
+    short, memory = shortage(evidence), budget(evidence)
+    if short is None or short.where == "pool":
+        return None
+    if memory is None:
+        return _from_log(evidence, short)
+    never_used = memory.pool - memory.peak >= LEAST_ROOM
+    # The peak counts autotuning's optional scratch space, so a pool that is idle now may be enough.
+    idle_now = (memory.idle or 0) >= LEAST_ROOM and memory.foreign < LEAST_ROOM
+    if short.forecast and memory.reach < 2 * LEAST_ROOM:
+        return None  # no pool of any size would leave room to train in
+    if (memory.free or 0) >= LEAST_ROOM or memory.ram or not (never_used or idle_now):
+        return None
+    to_come = short.forecast and not memory.peak
+    took, left = ("will take", "leave") if to_come else ("took", "left")
+    free = size(memory.free) if memory.free or not short.forecast else "next to nothing"
+    summary = f"JAX's pool {took} {size(memory.pool)} and {left} {free}. cuDNN needs room outside the pool."
+    doubt, stop = (None if never_used else "out-of-memory"), []
+    if memory.others > memory.pool:
+        summary += f" Other processes hold {size(memory.others)}."
+        then = "Then run %convcheck again." if to_come else "Then restart the kernel."
+        doubt, stop = "gpu-contention", [shared_fixes.stop(memory.gpu.others, memory.others // 2, then)]
+    return Finding(
+        CAUSE,
+        summary,
+        memory.facts(),
+        (
+            *shared_fixes.free_torch_cache(memory, LEAST_ROOM),
+            *_smaller_pool(memory, memory.peak if never_used else memory.in_use),
+            *shared_fixes.grow_on_demand(evidence),
+            *shared_fixes.free_gpu(memory, memory.peak),
+            *stop,
+            *shared_fixes.no_pool(evidence),
+            *_no_autotuning(evidence),
+        ),
+        alternatives=(doubt,) if doubt else (),
+        how_to_tell=doubt and _HOW_TO_TELL[doubt],
+    )
+
+
+def summary_without_readings(name: str, certain: bool) -> str:
+    what = "The GPU had no memory left" if certain else "A GPU library failed, as it does with no memory"
+    return f"{what} outside {name}'s pool. Either the pool took it, or another process did."
+
+
+def _from_log(evidence: Evidence, short: Shortage) -> Finding | None:
+    if evidence.signal("pool-refused", "backend-failed") or evidence.about("busy", "regrow"):
+        return None  # JAX did not get its pool, so someone else was there first
+    return Finding(
+        CAUSE,
+        summary_without_readings("JAX", certain=short.where == "outside"),
+        (short.signal.cited,),
+        (*shared_fixes.grow_on_demand(evidence), *_first_try(evidence), *shared_fixes.no_pool(evidence)),
+        alternatives=("gpu-contention",) if short.where == "outside" else ("gpu-contention", "library-mismatch"),
+        how_to_tell="Run nvidia-smi while the failed process is alive, and see who holds the memory. "
+        "If plenty is free, the libraries are at fault.",
+    )
+
+
+def _first_try(evidence: Evidence) -> list[Fix]:
+    allocator = allocator_for(evidence.env, evidence.jax_version)
+    fraction = f"{min(0.7, allocator.start * 0.94):.2g}"
+    if not allocator.start:
+        return []
+    return [
+        Fix(
+            "smaller-pool",
+            "Restart with a smaller pool",
+            "With no readings this is a first try: under the default of 0.75, which was 0.9 in older JAX. "
+            "Lower it if need be.",
+            "Full speed. JAX can use at most that share of the GPU.",
+            env=shared_fixes.fraction_setting(evidence, fraction),
+        )
+    ]
+
+
+def _smaller_pool(memory: Budget, needed: int) -> list[Fix]:
+    target = min(max(memory.comfortable_pool, (needed + memory.largest_pool) // 2), memory.largest_pool)
+    fraction = memory.fraction(target, needed)
+    if fraction is None:
+        return []
+    pool = memory.share(fraction)
+    return [
+        Fix(
+            "smaller-pool",
+            "Restart with a smaller pool",
+            f"A pool of {size(pool)} leaves {size(memory.reach - pool)} for cuDNN.",
+            f"Full speed. JAX can use at most {size(pool)}.",
+            env=shared_fixes.fraction_setting(memory.evidence, fraction),
+        )
+    ]
+
+
+def _no_autotuning(evidence: Evidence) -> list[Fix]:
+    if not any(attempt.cause == CAUSE and not attempt.overwritten for attempt in evidence.attempts):
+        return []  # so slow that it is only worth showing once something better has failed
+    return [
+        Fix(
+            "no-autotuning",
+            "Restart without autotuning",
+            "XLA takes each conv's default algorithm instead of trying them out.",
+            "A last resort: a small training step ran 290 times slower.",
+            env={settings.XLA_FLAGS: "--xla_gpu_autotune_level=0"},
+        )
+    ]

@@ -1,0 +1,140 @@
+"""cuDNN, CUDA, ptxas, jaxlib or plugin versions disagree, or one copy shadows another."""
+
+import os
+from collections.abc import Iterator
+
+from convmagic.diagnosis import builds
+from convmagic.diagnosis.shortage import free_memory
+from convmagic.model import settings
+from convmagic.model.evidence import CudnnCopy, Evidence, Install
+from convmagic.model.gpu_memory import LEAST_ROOM
+from convmagic.model.report import Finding, Fix
+from convmagic.model.units import numbers, size
+
+CAUSE = "library-mismatch"
+_SUMMARIES = {
+    "cudnn": "The cuDNN that loaded is not one that {name} was built for.",
+    "symbol": "Parts of two different CUDA or cuDNN installations were loaded together.",
+    "cuda": "A CUDA library is older than the one that {name} was built with.",
+    "plugin": "jax, jaxlib and the CUDA plugin are from different releases.",
+    "ptxas": "The ptxas or nvlink that was found is not a version that {name} can use.",
+}
+
+
+def diagnose(evidence: Evidence) -> list[Finding]:
+    install = evidence.install
+    found = [*_packages(evidence, install), *_cudnn(evidence, install)] if install else []
+    return found or list(_from_log(evidence))
+
+
+def _packages(evidence: Evidence, install: Install) -> Iterator[Finding]:
+    packages = install.packages
+    jax, jaxlib = packages.get("jax"), packages.get("jaxlib")
+    cuda, keep = builds.installed_cuda(evidence), builds.best_cuda(evidence)
+    stale = cuda and builds.stale_part(install, cuda)
+    plain = builds.pip_fix("reinstall", "Install the matching jaxlib", "pip picks it.", "pip install --upgrade jax")
+    fix = builds.reinstall(evidence) if cuda else plain
+    if jax and jaxlib and not numbers(install.jaxlib_floor) <= numbers(jaxlib) <= numbers(jax):
+        yield Finding(CAUSE, f"jax {jax} does not work with jaxlib {jaxlib}.", fixes=(fix,), topic="packages")
+    elif stale:
+        summary = f"{stale} is {packages[stale]}, but jaxlib is {jaxlib}. They have to be the same."
+        yield Finding(CAUSE, summary, fixes=(fix,), topic="packages")
+    if len(install.cuda_majors) > 1 and (removal := builds.remove_other_plugin(evidence)):
+        command = builds.install_jax(evidence) if stale else removal
+        fix = builds.pip_fix("one-plugin", f"Keep only the CUDA {keep} plugin", "JAX can use one.", command)
+        yield Finding(CAUSE, "JAX's CUDA 12 and CUDA 13 plugins are both installed.", fixes=(fix,), topic="packages")
+    both = ("nvidia-cudnn-cu12", "nvidia-cudnn-cu13")
+    # Colab has both, and works.
+    untried = evidence.trial is not None and evidence.trial.outcome in ("running", "skipped")
+    if cuda and packages.keys() >= set(both) and not (untried or builds.conv_passed_on_gpu(evidence)):
+        command = f"{builds.uninstall(*both)} && pip install nvidia-cudnn-cu{keep}"
+        fix = builds.pip_fix(
+            "one-cudnn", f"Keep only cuDNN for CUDA {keep}", "PyTorch has to use the same CUDA.", command
+        )
+        summary = "cuDNN is installed for both CUDA 12 and CUDA 13, and the two packages share one folder."
+        yield Finding(CAUSE, summary, fixes=(fix,), topic="cudnn")
+
+
+def suits(copy: CudnnCopy, built: str | None) -> bool:
+    """XLA's rule: the same major version, and a minor one at least as high."""
+    have, need = numbers(copy.version, 2), numbers(built, 2)
+    return not have or not need or (have[0] == need[0] and (len(have) == 1 or have >= need))
+
+
+def _cudnn(evidence: Evidence, install: Install) -> Iterator[Finding]:
+    used, built = install.cudnn, install.cudnn_built
+    if used is None or not install.gpu_count or not install.cuda_majors:
+        return
+    facts = tuple(f"cuDNN {copy.version} is in {copy.folder} ({copy.source})." for copy in install.cudnn_copies)
+    strays = [copy for copy in install.cudnn_loaded[1:] if copy.version != used.version]
+    if not suits(used, built):
+        verb = "loads" if install.cudnn_loaded else "will load"
+        summary = f"cuDNN {used.version} {verb} from {used.source}, but JAX was built with {built}."
+        strays = [used]
+    elif strays:
+        summary = f"cuDNN {used.version} is mixed with parts of cuDNN {strays[0].version} from {strays[0].source}."
+    else:
+        return
+    fixes = []
+    path = evidence.env.get(settings.LIBRARY_PATH, "").split(os.pathsep)
+    shadows = [folder for folder in path if any(os.path.normpath(folder) == copy.folder for copy in strays)]
+    if shadows and any(suits(copy, built) and copy.folder != strays[0].folder for copy in install.cudnn_copies):
+        fixes.append(
+            Fix(
+                "library-path",
+                "Restart without the shadowing folder",
+                f"Takes {', '.join(shadows)} out of LD_LIBRARY_PATH.",
+                "Other libraries in that folder are no longer found.",
+                env={settings.LIBRARY_PATH: os.pathsep.join(f for f in path if f not in shadows) or None},
+            )
+        )
+    package = f"nvidia-cudnn-cu{builds.best_cuda(evidence)}"
+    requirement = f'"{package}>={".".join(map(str, numbers(built)))},<{numbers(built or "9")[0] + 1}"'
+    if install.torch_cudnn_pin and not suits(CudnnCopy("", install.torch_cudnn_pin, "pip"), built):
+        change = f"PyTorch pins cuDNN {install.torch_cudnn_pin}, so it has to move as well."
+        fixes.append(
+            builds.pip_fix(
+                "upgrade-cudnn", "Upgrade PyTorch and cuDNN", change, f"pip install --upgrade torch {requirement}"
+            )
+        )
+    elif built:
+        fixes.append(
+            builds.pip_fix(
+                "upgrade-cudnn",
+                f"Install cuDNN {built} or later",
+                "JAX prefers pip's copy.",
+                f"pip install {requirement}",
+            )
+        )
+    yield Finding(CAUSE, summary, facts, tuple(fixes), topic="cudnn")
+
+
+def _from_log(evidence: Evidence) -> Iterator[Finding]:
+    name = builds.NAMES[evidence.framework]
+    fixes: tuple[Fix, ...] = (builds.reinstall(evidence), builds.UNSHADOW)
+    if signal := evidence.signal("mismatch"):
+        summary = _SUMMARIES[signal.about].format(name=name)
+        if loaded := signal.values.get("loaded"):
+            summary = f"cuDNN {loaded} loaded, but {name} was built with {signal.values['built']}."
+        if signal.about == "symbol" or (signal.about == "cudnn" and evidence.framework == "torch"):
+            fixes = fixes[::-1]
+        elif signal.about == "ptxas":
+            fixes = (builds.FIND_PTXAS, fixes[0])
+        elif signal.about == "plugin":
+            fixes = fixes[:1]
+        yield Finding(CAUSE, summary, (signal.cited,), fixes, topic="cudnn")
+        return
+    failed, free = evidence.about("start"), free_memory(evidence)
+    if evidence.broken_setup or evidence.signal("driver-full", "pool-full"):
+        return
+    if failed and free is not None and free >= LEAST_ROOM:
+        yield Finding(
+            CAUSE,
+            f"A GPU library failed to start with {size(free)} free, so memory is unlikely to be the cause. "
+            "Either its versions disagree, or a part of it is missing.",
+            (failed.cited,),
+            fixes,
+            alternatives=("library-missing", "driver"),
+            how_to_tell="Run it with CUDNN_LOGLEVEL_DBG=2 CUDNN_LOGDEST_DBG=stderr, and cuDNN says what it lacks.",
+            topic="cudnn",
+        )

@@ -1,0 +1,145 @@
+"""The job, or what the notebook keeps alive, is too big for the GPU."""
+
+from convmagic.diagnosis import shared_fixes
+from convmagic.diagnosis.shortage import Budget, Shortage, budget, shortage
+from convmagic.model.evidence import Evidence, Holder
+from convmagic.model.gpu_memory import LEAST_ROOM
+from convmagic.model.report import Finding, Fix
+from convmagic.model.units import plural, size
+
+CAUSE = "out-of-memory"
+
+
+def diagnose(evidence: Evidence) -> Finding | None:
+    short, memory = shortage(evidence), budget(evidence)
+    if short is None:
+        return _oversized_plan(evidence)
+    if memory is None:
+        return _from_log(evidence, short) if short.where == "pool" else None
+    if memory.stale:
+        return Finding(
+            CAUSE,
+            f"An earlier error's traceback still held {size(memory.stale.bytes)} of arrays, "
+            f"so {size(memory.request)} more did not fit.",
+            memory.facts(),
+            tuple(shared_fixes.drop_tracebacks(evidence, 0)),
+        )
+    if memory.hoard:
+        return _hoarding(memory, memory.hoard)
+    if short.where != "pool":
+        summary = f"JAX's arrays fill {size(memory.peak)} of the GPU's {size(memory.usable)} and leave cuDNN no room."
+        return _too_big(memory, summary, memory.peak + LEAST_ROOM) if memory.peak > LEAST_ROOM else None
+    if memory.is_attributed and memory.need <= memory.capacity and not (short.forecast or memory.is_full):
+        return _from_log(evidence, short, memory.facts())  # the readings came too late to show it
+
+    whole = (memory.usable or memory.reach) + memory.ram
+    if not memory.is_attributed and (memory.usable is None or memory.need <= memory.largest_pool):
+        return _too_big_or_crowded(memory)
+    room = whole if memory.need > whole else memory.largest_pool
+    need, has = memory.need_against(room)
+    conv = max((conv for conv in evidence.convs if conv.failed), key=lambda conv: conv.bytes, default=None)
+    if conv and conv.bytes > whole and len(evidence.gpus_in_use) < 2:
+        what = f"{conv.layer or 'One conv'} needs {size(conv.bytes)} by itself"
+    else:
+        what = f"The job needs {need}"
+    where = "the GPU and RAM" if memory.ram else "the GPU"
+    if memory.need > whole:
+        against = f"and {where} {'have' if memory.ram else 'has'} {has}"
+    else:
+        against = f"and {where} can give {has}" if memory.need > room else f"nearly all that {where} can give"
+    summary = memory.doubt or f"{what}, {against}. No setting can make it fit."
+    top = next(iter(evidence.holders), None)
+    if top and top.bytes > memory.need / 2 and not memory.doubt:
+        summary += f" {top.name} holds {size(top.bytes)}."
+    return _too_big(memory, summary, memory.need)
+
+
+def _too_big_or_crowded(memory: Budget) -> Finding:
+    return Finding(
+        CAUSE,
+        f"The job needs {memory.need_against(0)[0]}, and the driver refused that much. "
+        "Either it is too big for the GPU, or another process holds a part of it.",
+        memory.facts(),
+        (*shared_fixes.shrink(memory.evidence, None, None), shared_fixes.find_others("See who else is there.")),
+        alternatives=("gpu-contention",),
+        how_to_tell="If it also fails with nothing else on the GPU, the job is too big.",
+    )
+
+
+def _too_big(memory: Budget, summary: str, need: int) -> Finding:
+    evidence, available = memory.evidence, min(memory.limit, memory.largest_pool)
+    facts = memory.facts()
+    if largest := max((conv for conv in evidence.convs if conv.failed), key=lambda c: c.bytes, default=None):
+        tensor = max(largest.tensors, key=lambda tensor: tensor.shape.bytes if tensor.shape else 0)
+        if tensor.shape:
+            facts += (f"The failing conv's {tensor.role}, {tensor.shape}, takes {size(tensor.shape.bytes)}.",)
+    fixes = (
+        *shared_fixes.free_gpu(memory, need),
+        *shared_fixes.shrink(evidence, need, available),
+        *shared_fixes.release(evidence.holders, need - available),
+        *shared_fixes.drop_tracebacks(evidence, memory.limit // 20),
+    )
+    # The peak may date from an earlier cell.
+    if memory.shortage.where == "pool" and need > memory.least_need and memory.least_need <= available:
+        return Finding(
+            CAUSE,
+            f"JAX's pool peaked at {size(memory.peak)} and had no room for {size(memory.request)} more. "
+            f"Together that is more than the GPU can give.",
+            facts,
+            fixes,
+            alternatives=("pool-too-small",) if memory.limit < memory.largest_pool else (),
+            how_to_tell="If an earlier cell made that peak, restart and run only this job for a true reading.",
+        )
+    return Finding(CAUSE, summary, facts, fixes)
+
+
+def _hoarding(memory: Budget, hoard: Holder) -> Finding:
+    each = memory.request if hoard.like_request * 2 > hoard.count else hoard.bytes // hoard.count
+    more = max((memory.comfortable_pool - memory.need) // max(each, 1) + 1, 1)
+    outcome = f"the next {size(memory.request)} did not fit" if memory.request else "nothing more fitted"
+    larger = shared_fixes.larger_pool(memory, f"That holds about {plural(more, 'more such array')}, then fills too.")
+    crowd = f" Others hold {size(memory.foreign)}." if memory.foreign > memory.pool / 2 else ""
+    keep_less = Fix(
+        "keep-less",
+        f"Keep fewer arrays in {hoard.name}",
+        f"Each one takes {size(each)}. Store a summary, or move each to RAM as it is made.",
+        "A copy to the host for each array, and RAM to hold it.",
+        code="result = jax.device_get(result)  # before you store it",
+    )
+    return Finding(
+        CAUSE,
+        f"{hoard.name} holds {plural(hoard.count, 'array')}, {size(hoard.bytes)} of JAX's {size(memory.pool)} pool, "
+        f"and {outcome}.{crowd}",
+        memory.facts(),
+        (keep_less, *shared_fixes.drop_tracebacks(memory.evidence, memory.limit // 20), *larger),
+        alternatives=("pool-too-small",) if larger else (),
+        how_to_tell="If the loop was nearly done, a larger pool is enough." if larger else None,
+    )
+
+
+def _oversized_plan(evidence: Evidence) -> Finding | None:
+    """XLA warns of it while compiling. Any other message in the log says more."""
+    plan = evidence.about("program")
+    if plan is None or evidence.origin != "log" or any(signal.kind != "reading" for signal in evidence.signals):
+        return None
+    return Finding(
+        CAUSE,
+        f"XLA plans {size(plan.size)} for a program, which is more than its pool has room for. It may fail to run.",
+        (plan.cited,),
+        tuple(shared_fixes.shrink(evidence, None, None)),
+        alternatives=("pool-too-small",),
+        how_to_tell="If that is under the GPU's size, a larger memory fraction is enough.",
+    )
+
+
+def _from_log(evidence: Evidence, short: Shortage, facts: tuple[str, ...] = ()) -> Finding:
+    more = f"{size(short.signal.size)} more" if short.signal.size else "a request"
+    return Finding(
+        CAUSE,
+        f"JAX's pool had no room for {more}. "
+        "Either the job is too big for the GPU, or the pool is too small or in pieces.",
+        facts or (short.signal.cited,),
+        tuple(shared_fixes.shrink(evidence, None, None)),
+        alternatives=("pool-too-small", "fragmentation"),
+        how_to_tell="Run it once with XLA_PYTHON_CLIENT_ALLOCATOR=platform. If it still fails, the job is too big.",
+    )

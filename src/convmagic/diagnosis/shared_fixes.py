@@ -1,0 +1,228 @@
+"""Fixes that more than one cause offers. Each gives an empty list where it cannot work."""
+
+import math
+
+from convmagic.diagnosis.shortage import Budget
+from convmagic.model import settings
+from convmagic.model.allocator import allocator_for
+from convmagic.model.evidence import Batch, Evidence, Holder, Process
+from convmagic.model.gpu_memory import LEAST_ROOM, gpu_memory, once_started
+from convmagic.model.report import Fix
+from convmagic.model.units import size
+
+# Autotuning keeps spare copies of a conv's buffers, and the rest of the step needs memory too.
+_BATCH_MARGIN = 0.5
+EMPTY_CACHE = "import torch\ntorch.cuda.empty_cache()"
+
+
+def fraction_setting(evidence: Evidence, value: str) -> dict[str, str | None]:
+    """Keeps to the way that the user set it: their own line would otherwise override it, or make it two."""
+    old, new = settings.FRACTIONS
+    if allocator_for(evidence.env, evidence.jax_version).set_by_flag:
+        return {settings.XLA_FLAGS: f"{settings.FRACTION_POLICY}={value}"}
+    return {new if evidence.env.get(new) else old: value}
+
+
+def larger_pool(memory: Budget, caveat: str = "") -> list[Fix]:
+    """As large as the GPU allows, since the job may need more than it had asked for when it failed."""
+    least = memory.stop + memory.past_stop
+    fraction = memory.fraction(memory.comfortable_pool, least) or memory.fraction(memory.largest_pool, least)
+    if fraction is None or memory.cap is None:
+        return []
+    env = fraction_setting(memory.evidence, fraction)
+    if memory.allocator.kind == "on-demand":
+        env[settings.PREALLOCATE] = "true"  # a pool this full has to be in one piece
+    pool = memory.share(fraction)
+    left = f"Leaves {'up to ' * (not memory.is_attributed)}{size(memory.reach - pool)} for cuDNN and other programs."
+    return [
+        Fix(
+            "larger-pool",
+            "Restart with a larger pool",
+            f"The pool grows from {size(memory.stop)} to {size(pool)}. {caveat}".strip(),
+            "Arrays that end up in RAM are much slower." if memory.ram else f"Full speed. {left}",
+            env=env,
+        )
+    ]
+
+
+def no_pool(evidence: Evidence) -> list[Fix]:
+    if allocator_for(evidence.env, evidence.jax_version).kind == "platform":
+        return []
+    return [
+        Fix(
+            "no-pool",
+            "Restart without a pool",
+            "JAX asks the driver for each array and gives it back afterwards.",
+            "Small steps run about 3 times slower.",
+            env={settings.ALLOCATOR: "platform"},
+        )
+    ]
+
+
+def grow_on_demand(evidence: Evidence) -> list[Fix]:
+    if not allocator_for(evidence.env, evidence.jax_version).start:
+        return []
+    return [
+        Fix(
+            "grow-on-demand",
+            "Restart with a pool that grows on demand",
+            "JAX takes memory only when it needs it.",
+            "Full speed. A job that nearly fills the GPU can fragment the pool.",
+            env={settings.PREALLOCATE: "false"},
+        )
+    ]
+
+
+def stop(others: tuple[Process, ...], shortfall: int, then: str) -> Fix:
+    named, freed = [], 0
+    for process in others:
+        if process.name and process.used and freed < shortfall:
+            named.append(process)
+            freed += process.used
+    if freed < shortfall or not named:
+        return find_others(then)
+    return Fix(
+        "stop-process",
+        f"Stop {' and '.join(str(process.name) for process in named)}, or wait for it",
+        f"Frees {size(freed)}. {then}",
+        "Its unsaved work is lost, so check whose it is.",
+        command="kill " + " ".join(str(process.pid) for process in named),
+    )
+
+
+def find_others(change: str) -> Fix:
+    return Fix(
+        "find-process",
+        "Find the process that holds the GPU, and stop it or wait",
+        f"{change} From inside a container it may be invisible: run this on the host.",
+        "",
+        command="nvidia-smi --query-compute-apps=pid,process_name,used_memory --format=csv",
+    )
+
+
+def free_torch_cache(memory: Budget, shortfall: int) -> list[Fix]:
+    enough = memory.torch_cache >= max(shortfall, LEAST_ROOM)
+    return torch_cache_fixes(memory.torch_cache) if enough and memory.recovers else []
+
+
+def torch_cache_fixes(cached: int) -> list[Fix]:
+    return [
+        Fix(
+            "free-torch-cache",
+            "Free PyTorch's cache",
+            f"Gives back the {size(cached)} that PyTorch holds and does not use.",
+            "No restart, and no tensor is lost.",
+            in_place=True,
+            code=EMPTY_CACHE,
+        ),
+        Fix(
+            "empty-cache-in-code",
+            "If the same cell fills the cache again, empty it there",
+            "Put these lines just before the line that failed.",
+            "PyTorch's next allocations are a little slower.",
+            code=EMPTY_CACHE,
+        ),
+    ]
+
+
+def free_gpu(memory: Budget, need: int) -> list[Fix]:
+    if len(memory.evidence.gpus_in_use) > 1:
+        return []  # the job spans several GPUs
+    choices = []
+    for gpu in memory.evidence.gpus:
+        if gpu is not memory.gpu and gpu.uuid and gpu.total and gpu.free is not None:
+            there = gpu_memory(memory.evidence, once_started(memory.evidence, gpu))
+            if need <= there.room_beside(0) and there.first_region <= there.largest_pool:
+                choices.append((gpu.free, gpu.ordinal, gpu.uuid))
+    if not choices:
+        return []
+    free, ordinal, uuid = max(choices, key=lambda choice: choice[0])
+    return [
+        Fix(
+            "free-gpu",
+            f"Restart on GPU {ordinal}",
+            f"It has {size(free)} free.",
+            "Full speed. The kernel sees only that GPU.",
+            env={settings.VISIBLE_DEVICES: uuid},
+        )
+    ]
+
+
+def drop_tracebacks(evidence: Evidence, worth: int) -> list[Fix]:
+    pinned = sum(holder.bytes for holder in evidence.holders if holder.kind.endswith("traceback"))
+    if pinned < worth:
+        return []
+    return [
+        Fix(
+            "drop-traceback",
+            "Free the arrays that tracebacks hold",
+            f"Python keeps a failed call's local variables. Dropping them frees {size(pinned)} for the next run.",
+            "No restart, and your variables stay. %debug and %tb forget this error.",
+            in_place=True,
+        )
+    ]
+
+
+def release(holders: tuple[Holder, ...], shortfall: int) -> list[Fix]:
+    """The fewest of the notebook's names that cover the shortfall."""
+    chosen: list[Holder] = []
+    for holder in holders:
+        if holder.kind == "output" or (holder.kind == "variable" and holder.name.isidentifier()):
+            chosen.append(holder)
+        if chosen and (freed := sum(holder.bytes for holder in chosen)) >= shortfall:
+            lines = ("%reset -f out" if holder.kind == "output" else f"del {holder.name}" for holder in chosen)
+            return [
+                Fix(
+                    "delete-arrays",
+                    f"Delete {' and '.join(holder.name for holder in chosen)}, if you can do without",
+                    f"Frees {size(freed)}; at least {size(shortfall)} has to go.",
+                    "No restart. Those values are lost.",
+                    code="\n".join(lines),
+                )
+            ]
+    return []
+
+
+def shrink(evidence: Evidence, need: int | None, available: int | None) -> list[Fix]:
+    """What has to get smaller, and by how much."""
+    title, cost = "Use a smaller batch or smaller inputs", "More steps for the same data."
+    if evidence.plan and evidence.plan.batch and (planned := _planned_batch(evidence.plan.batch)):
+        return [planned]
+    exact = evidence.call and f"# Finds the largest size that fits, without running it:\n%convcheck {evidence.call}"
+    if not need or available is None or not 0 < available < need:
+        return [Fix("shrink", title, "A step's memory grows with its batch and its images.", cost, code=exact)]
+    change = f"The need must fall from {size(need)} to under {size(available)}."
+    suspects = [conv for conv in evidence.convs if conv.failed is not False]
+    conv = max(suspects, key=lambda conv: conv.bytes, default=None)
+    if conv and conv.batch and conv.batch * available >= need:
+        most = conv.batch * available // need
+        kept = _kept_by_notebook(evidence, available)
+        likely = conv.batch * (available - kept) // (need - kept)
+        title = f"Cut the batch from {conv.batch:,} to about {max(int(likely * _BATCH_MARGIN), 1):,}"
+        change += f" That takes a batch below {most + 1:,}, and the suggestion leaves room for the rest of the step."
+        cost = "More steps for the same data. Accumulating gradients keeps the effective batch."
+    elif conv and conv.batch and (rank := len(conv.result.dims) - 2) > 0:
+        scale = (conv.batch * available * _BATCH_MARGIN / need) ** (1 / rank)
+        title = f"Use a batch of 1, and inputs about {max(math.floor(scale * 100), 1)}% as long on each side"
+        change += " One example is too big by itself."
+        cost = "Lower resolution, or tiles. Fewer channels would do as well."
+    return [Fix("shrink", title, change, cost, code=exact)]
+
+
+def _kept_by_notebook(evidence: Evidence, available: int) -> int:
+    """The part of the need that a smaller batch may not shrink. Available RAM already leaves it out."""
+    kept = sum(holder.bytes for holder in evidence.holders if not holder.kind.endswith("traceback"))
+    return 0 if evidence.on_host else min(kept, available)
+
+
+def _planned_batch(batch: Batch) -> Fix | None:
+    if batch.largest:
+        steps, each = batch.accumulation
+        change = f"To keep the batch of {batch.size:,}, accumulate gradients over {steps} steps of {each:,}."
+        return Fix(
+            "shrink", f"Cut the batch from {batch.size:,} to {batch.largest:,}", change, "More steps for the same data."
+        )
+    if batch.largest_image:
+        title = f"Use inputs of at most {'×'.join(map(str, batch.largest_image))}, one for each device"
+        return Fix("shrink", title, "One example is too big at its present size.", "Lower resolution, or tiles.")
+    return None

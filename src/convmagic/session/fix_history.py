@@ -1,0 +1,57 @@
+"""The fixes applied to this kernel. It outlives the extension's reloads and convmagic's restarts."""
+
+import os
+from dataclasses import dataclass, field, replace
+
+from convmagic.model.evidence import Attempt
+from convmagic.model.settings import is_misspelt
+
+
+@dataclass(frozen=True)
+class Applied:
+    fix: str
+    title: str
+    cause: str
+    env: dict[str, str | None] = field(default_factory=dict)
+    previous_env: dict[str, str | None] = field(default_factory=dict)
+    failed_cell: str | None = None  # the source of the cell that it is meant to cure
+    cured: bool = False
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.entries: list[Applied] = []
+
+    @property
+    def undoable(self) -> Applied | None:
+        return next((entry for entry in reversed(self.entries) if entry.env), None)
+
+    def settings(self) -> dict[str, str | None]:
+        """What the fixes so far have set."""
+        return {name: value for entry in self.entries for name, value in entry.env.items()}
+
+    def overwritten(self) -> dict[str, str | None]:
+        changed = {name: value for name, value in self.settings().items() if os.environ.get(name) != value}
+        return {name: value for name, value in changed.items() if not is_misspelt(name)}
+
+    def in_force(self, fix: str) -> bool:
+        lost = self.overwritten().keys()
+        return any(entry.fix == fix and entry.env and not lost & entry.env.keys() for entry in self.entries)
+
+    def attempts(self) -> tuple[Attempt, ...]:
+        lost = self.overwritten().keys()
+        return tuple(
+            Attempt(entry.fix, entry.title, entry.cause, overwritten=bool(lost & entry.env.keys()))
+            for entry in {entry.fix: entry for entry in self.entries}.values()
+            if not entry.cured
+        )
+
+    def cell_passed(self, source: str) -> bool:
+        """Returns whether this was a cell that a fix was meant to cure."""
+        if not any(entry.failed_cell == source and not entry.cured for entry in self.entries):
+            return False
+        self.entries = [replace(entry, cured=True) for entry in self.entries]
+        return True
+
+
+ledger = Ledger()

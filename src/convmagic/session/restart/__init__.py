@@ -1,0 +1,1 @@
+"""Restarting the kernel in place, with other settings."""
