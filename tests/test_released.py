@@ -12,7 +12,8 @@ from support.fake_gpu import RECORDED
 
 import convmagic
 from convmagic.diagnosis import diagnose
-from convmagic.model.evidence import Evidence, from_json
+from convmagic.model.evidence import Evidence
+from convmagic.model.stored import from_json
 
 RELEASED = Path(__file__).with_name("released")
 REPORTS = json.loads((RELEASED / "reports.json").read_text())

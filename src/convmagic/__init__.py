@@ -1,6 +1,7 @@
 """Turns JAX's convolution and GPU memory failures into one card. Start with `%load_ext convmagic`."""
 
 import os
+import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -8,8 +9,6 @@ if TYPE_CHECKING:
 
 __all__ = ["Report", "check", "explain", "last_report"]
 __version__ = "0.1.0"
-
-_last_report: "Report | None" = None
 
 
 def explain(text: str) -> "Report":
@@ -23,14 +22,17 @@ def explain(text: str) -> "Report":
 
 def check() -> "Report":
     """Checks this process's GPU set-up, without starting JAX or taking GPU memory in it."""
-    from convmagic.planning.setup_check import check_setup
+    from convmagic.session.checks import check_setup
 
     return check_setup()
 
 
 def last_report() -> "Report | None":
     """The report on the last card that this kernel showed."""
-    return _last_report
+    from convmagic.session import SESSION_ATTRIBUTE
+
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    return getattr(getattr(shell, SESSION_ATTRIBUTE, None), "last_report", None)
 
 
 def load_ipython_extension(shell: Any) -> None:
@@ -49,11 +51,6 @@ def load_ipython_extension(shell: Any) -> None:
 def unload_ipython_extension(shell: Any) -> None:
     if extension := vars(shell).pop("_convmagic", None):
         extension.unload()
-
-
-def _remember(report: "Report") -> None:
-    global _last_report
-    _last_report = report
 
 
 def __getattr__(name: str) -> Any:

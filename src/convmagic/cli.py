@@ -35,10 +35,9 @@ def main() -> int:
         return 130
 
     if options.report:
-        from convmagic.probes.identity import private_words
-        from convmagic.views.bug_report import bug_report
+        from convmagic.session.bug_report import bug_report
 
-        output = bug_report(report, private_words())
+        output = bug_report(report)
     else:
         output = json.dumps(report.to_dict(), indent=2) if options.json else report_text(report, for_shell=True)
     encoding = sys.stdout.encoding or "utf-8"

@@ -7,6 +7,7 @@ from dataclasses import replace
 from convmagic.logs import hlo, matching, stablehlo
 from convmagic.logs.reader import read_log
 from convmagic.model.evidence import Gpu, Holder, Process
+from convmagic.model.messages import PoolFull
 from convmagic.probes.frameworks import pool_from_stats
 from convmagic.probes.program import same_size
 from support.fake_gpu import RECORDED
@@ -39,7 +40,7 @@ def evidence(name, **gpu_changes):
         torch_reserved=torch.get("reserved"),
         torch_allocated=torch.get("allocated"),
     )
-    request = signal.size if (signal := read.signal("pool-full")) else None
+    request = signal.size if (signal := read.signal(PoolFull)) else None
     # The recordings list arrays without names, so those of one size stand for one variable.
     holders = tuple(
         Holder("arrays", "variable", count, size * count, count if same_size(size, request) else 0)

@@ -1,7 +1,7 @@
 """The same log means different things under different memory facts."""
 
 import json
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
@@ -11,7 +11,8 @@ from support import recorded
 import convmagic
 from convmagic.diagnosis import diagnose
 from convmagic.logs.reader import read_log
-from convmagic.model.evidence import Evidence, Gpu, Holder, Host, Pool, Process, from_json
+from convmagic.model.evidence import Evidence, Gpu, Holder, Host, Pool, Process
+from convmagic.model.stored import from_json, to_json
 from convmagic.model.units import GIB, MIB, size, sizes_apart
 from convmagic.views.card import live_card, saved_card
 
@@ -66,7 +67,7 @@ def test_recorded_failures_get_their_cause_and_first_fix(name):
     assert report.cause == recorded.case(name)["cause"]
     assert (report.fixes[0].id, report.fixes[0].env) == FIRST_FIXES[name]
     assert sum(row["bytes"] for row in report.to_dict()["memory"]) == evidence.gpus[0].total
-    assert from_json(Evidence, json.loads(json.dumps(asdict(evidence)))) == evidence
+    assert from_json(Evidence, json.loads(json.dumps(to_json(evidence)))) == evidence
 
 
 @pytest.mark.parametrize("name", [*FIRST_FIXES, "healthy", "host-callback", "channel-mismatch"])
@@ -195,7 +196,7 @@ def test_pytorchs_cache_is_freed_in_place_only_where_the_pool_can_grow(changes, 
 
 def test_no_kill_command_is_shown_for_a_pid_that_cannot_be_identified():
     evidence = recorded.evidence("neighbour", others=(Process(1, None, 139 * GIB),))
-    assert diagnose(evidence).fixes[0].command.startswith("nvidia-smi")
+    assert diagnose(evidence).fixes[0].lines.startswith("nvidia-smi")
 
 
 def test_an_old_traceback_is_dropped_without_a_restart():

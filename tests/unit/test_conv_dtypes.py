@@ -8,9 +8,10 @@ import pytest
 from jax import lax
 
 from convmagic.diagnosis import diagnose
-from convmagic.diagnosis.causes.unsupported_conv import obstacle
 from convmagic.logs import stablehlo
+from convmagic.model.conv_limits import why_unsupported
 from convmagic.model.evidence import Evidence, Gpu, Plan, Signal
+from convmagic.model.messages import Unsupported
 from convmagic.planning.jaxpr_convs import find_convs
 
 
@@ -29,8 +30,8 @@ def traced(function, dtype="int8"):
     return tuple(found.conv for found in find_convs(jax.make_jaxpr(function)(*arguments(dtype)), ["x", "w", "bias"]))
 
 
-def obstacles(function, dtype="int8"):
-    return [obstacle(conv) for conv in traced(function, dtype)]
+def reasons(function, dtype="int8"):
+    return [why_unsupported(conv) for conv in traced(function, dtype)]
 
 
 def checked(convs, **evidence):
@@ -88,27 +89,27 @@ REFUSED = {
 
 @pytest.mark.parametrize("name", FUSED)
 def test_a_quantised_conv_that_xla_fuses_passes(name):
-    assert obstacles(jax.jit(FUSED[name])) == [None]
+    assert reasons(jax.jit(FUSED[name])) == [None]
 
 
 @pytest.mark.parametrize("name", REFUSED)
 def test_one_that_it_cannot_fuse_is_refused(name):
-    assert obstacles(jax.jit(REFUSED[name])) == ["integer"]
+    assert reasons(jax.jit(REFUSED[name])) == [Unsupported.INTEGER]
 
 
 def test_nothing_fuses_outside_jit():
-    assert obstacles(FUSED["cast"]) == obstacles(FUSED["conv in a nested jit"]) == ["integer"]
+    assert reasons(FUSED["cast"]) == reasons(FUSED["conv in a nested jit"]) == [Unsupported.INTEGER]
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "int32"])
 def test_other_operands_need_a_float_conv_and_not_just_a_cast(dtype):
-    assert obstacles(jax.jit(FUSED["cast"]), dtype) == ["integer"]
-    assert obstacles(jax.jit(FUSED["float32 result"]), dtype) == [None]
+    assert reasons(jax.jit(FUSED["cast"]), dtype) == [Unsupported.INTEGER]
+    assert reasons(jax.jit(FUSED["float32 result"]), dtype) == [None]
 
 
 def test_each_call_of_one_layer_is_judged_by_its_own_use():
     layer = jax.jit(conv)
-    assert obstacles(jax.jit(lambda x, w, b: (f32(layer(x, w)), layer(-x, w)))) == [None, "integer"]
+    assert reasons(jax.jit(lambda x, w, b: (f32(layer(x, w)), layer(-x, w)))) == [None, Unsupported.INTEGER]
 
 
 def test_only_int8_operands_are_offered_a_float_result():
@@ -121,15 +122,17 @@ def test_only_int8_operands_are_offered_a_float_result():
 def test_a_live_failure_is_put_down_to_integers_only_if_xla_says_so():
     step = jax.jit(lambda x, w, b: (conv(f32(x), f32(w), None), f32(conv(x, w))))
     convs = stablehlo.convs_in_module(step.lower(*arguments()).as_text())
-    failure = Evidence("live", convs=tuple(convs[::-1]), signals=(Signal("unsupported", "CUDNN_STATUS_NOT_SUPPORTED"),))
+    failure = Evidence(
+        "live", convs=tuple(convs[::-1]), signals=(Signal(Unsupported.ANY, "CUDNN_STATUS_NOT_SUPPORTED"),)
+    )
     assert diagnose(failure).summary.startswith("cuDNN has no algorithm")
-    refusal = replace(failure, convs=tuple(convs), signals=(Signal("unsupported", "Can't lower", about="integer"),))
+    refusal = replace(failure, convs=tuple(convs), signals=(Signal(Unsupported.INTEGER, "Can't lower"),))
     assert diagnose(refusal).summary.startswith("cuDNN cannot compute this int32 conv")
 
 
 def test_a_plan_that_the_compiler_refused_is_a_problem():
     convs = traced(jax.jit(FUSED["reshape, which only the later version fuses"]))
-    assert checked(convs, signals=(Signal("unsupported", "Can't lower", about="integer"),)).cause == "unsupported-conv"
+    assert checked(convs, signals=(Signal(Unsupported.INTEGER, "Can't lower"),)).cause == "unsupported-conv"
 
 
 @pytest.mark.parametrize(
@@ -148,4 +151,4 @@ def test_a_float8_conv_needs_a_recent_gpu(dtype, result, capability, version, wo
     convs = traced(lambda x, w, b: conv(x, w, result), dtype)
     report = checked(convs, gpus=(Gpu(0, capability=capability),), jax_version=version)
     assert report.cause == ("unsupported-conv" if words else None)
-    assert not words or (report.summary.startswith(words) and "bfloat16" in report.fixes[0].code)
+    assert not words or (report.summary.startswith(words) and "bfloat16" in report.fixes[0].lines)

@@ -8,9 +8,10 @@ from support.fake_gpu import RECORDED
 
 from convmagic.diagnosis import diagnose
 from convmagic.logs.reader import read_log
-from convmagic.model.evidence import Evidence, Gpu, from_json
-from convmagic.notebook.remains import Remains
+from convmagic.model.evidence import Evidence, Gpu
+from convmagic.model.stored import from_json
 from convmagic.session import crash
+from convmagic.session.black_box import Remains
 
 FRACTION, PREALLOCATE = "XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_PREALLOCATE"
 VERSIONS = ["0.7.2", "0.11.2", "0.12.1"]

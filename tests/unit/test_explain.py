@@ -15,9 +15,9 @@ import convmagic
 from convmagic.diagnosis import diagnose
 from convmagic.logs import files, stablehlo
 from convmagic.model.evidence import Process
+from convmagic.session.bug_report import bug_report
 from convmagic.session.saved_logs import explain_pieces
 from convmagic.views import reproduction
-from convmagic.views.bug_report import bug_report
 
 XLA = "E0102 03:04:05.000000      77 some_file.cc:10] "
 CONV = (
@@ -215,11 +215,12 @@ def test_a_file_past_the_limit_is_refused_unread(tmp_path):
         next(files.read_file(str(tmp_path / "huge.log")))
 
 
-def test_the_bug_report_names_nobody():
+def test_the_bug_report_names_nobody(monkeypatch):
+    monkeypatch.setattr("convmagic.probes.identity.private_words", lambda: {"mrossi": "<user>", "node17.lab": "<host>"})
     evidence = recorded.evidence("neighbour", others=(Process(9, "python secret_project.py", 139 * 2**30),))
     evidence = replace(evidence, env={"XLA_FLAGS": "--xla_dump_to=/data/mrossi/dump", "XLA_TOKEN": "hunter2"})
     log = 'File "/home/kwong/a.py"\nC:\\Users\\JSmith\\b.py\n```\nowner kwong, on node17.lab\nhostname: rack-b\n'
-    text = bug_report(diagnose(evidence, log), {"mrossi": "<user>", "node17.lab": "<host>"})
+    text = bug_report(diagnose(evidence, log))
     for private in ("secret_project", "mrossi", "hunter2", "kwong", "JSmith", "node17", "rack-b"):
         assert private not in text
     assert '````text\nFile "~/a.py"' in text

@@ -172,7 +172,7 @@ def test_a_lone_job_whose_pid_is_hidden_is_not_its_own_neighbour(own, error, cau
     report = diagnose(evidence)
     assert (report.cause, report.findings[0].alternatives[0]) == (cause, "gpu-contention")
     beside_a_known_one = replace(card, others=(Process(7, "python other.py", 14 * GIB),))
-    assert diagnose(replace(evidence, gpus=(beside_a_known_one,))).fixes[0].command == "kill 7"
+    assert diagnose(replace(evidence, gpus=(beside_a_known_one,))).fixes[0].lines == "kill 7"
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import convmagic
 from convmagic.logs.excerpt import CappedText, fold_repeats
 from convmagic.logs.reader import read_log
 from convmagic.logs.records import RecordSplitter
+from convmagic.model.messages import DriverFull, HostFull, PoolFull, PoolRefused
 
 OLD_RECORD = "2024-05-06 07:08:09.101112: W external/xla/xla/picker.cc:9] Failed for:\n%conv = f32[1]\n\n"
 NOT_XLA = (
@@ -83,20 +84,20 @@ def test_repeats_are_counted_whatever_their_timestamps():
 @pytest.mark.parametrize(
     ("line", "expected"),
     [
-        ("Out of memory while trying to allocate 1234 bytes.", ("pool-full", 1234, None)),
-        ("Allocator (GPU_2_bfc) ran out of memory trying to allocate 1.50GiB", ("pool-full", 3 * 2**29, 2)),
-        ("Failed to allocate request for 16.00MiB (16777216B) on device ordinal 1", ("pool-full", 2**24, 1)),
+        ("Out of memory while trying to allocate 1234 bytes.", (PoolFull, 1234, None)),
+        ("Allocator (GPU_2_bfc) ran out of memory trying to allocate 1.50GiB", (PoolFull, 3 * 2**29, 2)),
+        ("Failed to allocate request for 16.00MiB (16777216B) on device ordinal 1", (PoolFull, 2**24, 1)),
         (
             "failed to allocate 2.00G (2147483648 bytes) from device: CUDA_ERROR_OUT_OF_MEMORY",
-            ("pool-refused", 2**31, None),
+            (PoolRefused, 2**31, None),
         ),
-        ("[3] Failed to get module function f: CUDA_ERROR_OUT_OF_MEMORY", ("driver-full", None, 3)),
-        ("Out of memory allocating 99 bytes.", ("host-full", 99, None)),
+        ("[3] Failed to get module function f: CUDA_ERROR_OUT_OF_MEMORY", (DriverFull, None, 3)),
+        ("Out of memory allocating 99 bytes.", (HostFull, 99, None)),
     ],
 )
 def test_messages(line, expected):
     signal = read_log(line).signals[0]
-    assert (signal.kind, signal.size, signal.device) == expected
+    assert (type(signal.sign), signal.size, signal.device) == expected
 
 
 @given(st.data())

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import convmagic
-from convmagic.model.messages import MESSAGES
+from convmagic.model.signs import Sign
 
 LIBDEVICE = "Can't find libdevice directory /opt/nvvm. This may result in compilation or runtime failures."
 OVERSIZED = "Can't reduce memory use below 9GiB by rematerialization; only reduced to 20.00GiB"
@@ -149,14 +149,14 @@ def test_the_real_form_of_a_complex_conv_gives_the_same_result():
         'custom-call(%x, %w), dim_labels=bf0_oi0->bf0, custom_call_target="__cudnn$convForward"'
     )
     names = {"conv": np.convolve, "x": np.array([1 + 2j, 3 - 1j]), "w": np.array([2 - 1j, 1j])}
-    exec(convmagic.explain(text).fixes[0].code, names)
+    exec(convmagic.explain(text).fixes[0].lines, names)
     assert names["y"].tolist() == np.convolve(names["x"], names["w"]).tolist()
 
 
 @pytest.mark.parametrize("framework", ["jaxlib", "PyTorch", "tensorflow", "mxnet", "CuArray", "onnxruntime"])
 def test_every_cause_that_is_left_open_comes_with_a_way_to_tell(framework):
     left_open = {}
-    for message in MESSAGES:
+    for message in (message for sign in Sign.every() for message in sign.messages):
         text = re.sub(r"…|\{[a-z]+\}", lambda gap: "8 MiB" if gap[0] == "{size}" else "8", message.text)
         for finding in convmagic.explain(f"{framework}\n{text} \n").findings:
             if finding.alternatives:

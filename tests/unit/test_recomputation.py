@@ -11,7 +11,7 @@ from support.fake_gpu import RECORDED
 
 from convmagic.planning.batch_search import largest
 from convmagic.planning.memory_need import Need
-from convmagic.planning.recomputation import stretch
+from convmagic.planning.recomputation import largest_with_recomputing
 
 MIB = 2**20
 RECORDING = json.loads((RECORDED / "plans.json").read_text())
@@ -34,7 +34,7 @@ def search(name, own_count, **changes):
         return max(model["array"] * count, model.get("weight", 0)) * MIB
 
     own = {own_count: plan_at(own_count)}
-    return stretch(plan_at, array_at, own, model["state"] * MIB, RECORDING["pool"] * MIB), asked[1:]
+    return largest_with_recomputing(plan_at, array_at, own, model["state"] * MIB, RECORDING["pool"] * MIB), asked[1:]
 
 
 def test_from_any_batch_resnet_50_gets_near_the_largest_that_ran():
@@ -70,14 +70,14 @@ def test_a_step_that_refuses_the_probe_is_no_error():
     assert search("resnet50", 32, most=64)[0] is None
 
 
-def test_the_plain_search_gets_below_a_long_level_stretch():
+def test_the_plain_search_gets_below_a_long_level_range():
     def need_at(count):
         return count if count <= 1000 else 1005 + count // 50
 
     assert 850 <= largest(need_at, {0: 0, 1: need_at(1), 2000: need_at(2000)}, 1000) <= 1000
 
 
-def test_where_xla_recomputes_nothing_there_is_no_stretch():
+def test_where_xla_recomputes_nothing_no_batch_counts_on_it():
     assert search("resnet50", 32, plans=[[0, 293], [1000, 90_293]])[0] is None
 
 

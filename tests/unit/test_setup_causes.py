@@ -107,7 +107,7 @@ def test_the_pool_shows_a_fraction_that_came_too_late():
 def test_a_broken_installation_gets_its_pip_line(install, cause, command):
     report = check(**install)
     assert report.cause == cause
-    assert report.fixes[0].command.startswith(command)
+    assert report.fixes[0].lines.startswith(command)
 
 
 def test_an_old_gpu_under_cuda_13():
@@ -142,7 +142,7 @@ TO_CUDA_12 = removal(13) + ' && pip install "jax[cuda12]==0.7.2"'
 def test_the_plugin_to_keep_matches_jaxlib_and_suits_the_machine(gpu, driver, trial, plugins, command):
     report = check(gpu=gpu, driver=driver, trial=trial, packages=PACKAGES | plugins)
     assert {finding.cause for finding in report.findings} == {"library-mismatch"}
-    assert {fix.command for finding in report.findings for fix in finding.fixes} == {command}
+    assert {fix.lines for finding in report.findings for fix in finding.fixes} == {command}
 
 
 @pytest.mark.parametrize(
@@ -154,7 +154,7 @@ def test_all_pip_lines_lead_to_one_build_that_runs_and_ask_nothing(gpu, driver, 
     packages |= {name: version for name, version in (plugin(12, twelve) | plugin(13, thirteen)).items() if version}
     old_cudnn = (CudnnCopy("/pip", "9.5.1", "pip"),)
     report = check(gpu=gpu, driver=driver, trial=ON_CPU, packages=packages, cudnn_copies=old_cudnn)
-    lines = "\n".join(fix.command or "" for finding in report.findings for fix in finding.fixes)
+    lines = "\n".join(fix.lines or "" for finding in report.findings for fix in finding.fixes)
     (chosen,) = set(re.findall(r"pip install \S*?cu(?:da)?(1[23])", lines))
     assert chosen == "12" or (gpu, driver) == (T4, "580.1")
     assert removal(chosen) not in lines
@@ -168,13 +168,13 @@ def test_all_pip_lines_lead_to_one_build_that_runs_and_ask_nothing(gpu, driver, 
 def test_a_missing_plugin_follows_the_cudnn_that_is_there_if_it_can(jax, gpu, driver, cuda):
     packages = {"jax": jax, "jaxlib": jax, "nvidia-cudnn-cu13": "9.19.0"}
     report = check(gpu=gpu, driver=driver, trial=ON_CPU, packages=packages, jaxlib_floor=jax)
-    assert report.fixes[0].command == f'pip install "jax[cuda{cuda}]=={jax}"'
+    assert report.fixes[0].lines == f'pip install "jax[cuda{cuda}]=={jax}"'
 
 
 @pytest.mark.parametrize("trial", [ON_CPU, Trial("failed", platform="gpu"), Trial("skipped")])
 def test_a_driver_that_is_too_old(trial):
     report = check(trial=trial, packages=CUDA_13)
-    assert (report.cause, report.fixes[0].command) == ("driver", TO_CUDA_12)
+    assert (report.cause, report.fixes[0].lines) == ("driver", TO_CUDA_12)
     assert [fix.id for fix in check(trial=trial, packages=CUDA_13, driver="470.1").fixes] == ["upgrade-driver"]
 
 
@@ -193,7 +193,12 @@ def test_a_gpu_too_old_for_both_builds_is_not_offered_the_other():
 
 def test_no_driver_is_calm_but_a_stale_one_is_not():
     assert check(gpu=None, gpu_count=0, driver=None, driver_error="NVML Shared Library Not Found").status == "ok"
-    assert check(gpu=None, gpu_count=0, driver_error="RM has detected an NVML/RM version mismatch.").cause == "driver"
+    assert (
+        check(
+            gpu=None, gpu_count=0, driver_error="RM has detected an NVML/RM version mismatch.", driver_mismatched=True
+        ).cause
+        == "driver"
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,73 +1,62 @@
 """Evidence in, Report out. Nothing here does I/O."""
 
+import importlib
+import pkgutil
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import cache
+from types import ModuleType
 
-from convmagic.diagnosis import all_clear, checklist, earlier_fixes, forecast, other_frameworks
-from convmagic.diagnosis.causes import (
-    bad_setting,
-    driver,
-    fragmentation,
-    gpu_contention,
-    headroom,
-    host_memory,
-    library_mismatch,
-    library_missing,
-    out_of_memory,
-    pool_too_small,
-    slow_conv,
-    unsupported_conv,
-    unsupported_gpu,
-    wrong_results,
-)
+from convmagic.diagnosis import all_clear, causes, checklist, earlier_fixes, forecast
+from convmagic.diagnosis.rank import Stage
 from convmagic.model import settings
 from convmagic.model.evidence import Evidence
-from convmagic.model.report import Finding, Fix, Report
+from convmagic.model.fix import Fix, SetVariables, Start
+from convmagic.model.messages import BackendFailed, GpuError, LibraryFailed
+from convmagic.model.report import Finding, Report
+from convmagic.model.signs import Fault, SetupFault
 from convmagic.model.units import size
 
-# Any number of these can hold at once.
-SETUP_CAUSES = (bad_setting, driver, unsupported_gpu, library_mismatch, library_missing)
-# The first to recognise a failure explains it, so each may assume that those before it declined.
-FAILURE_CAUSES = (
-    host_memory,
-    other_frameworks,
-    unsupported_conv,
-    headroom,
-    fragmentation,
-    pool_too_small,
-    gpu_contention,
-    out_of_memory,
-)
-WARNING_CAUSES = (wrong_results, slow_conv)
-
 _MOST_QUOTES = 4
-_NO_FAILURE = ("pool-refused", "reading", "slow", "different-results")
+_MOST_NAMES = 8
 
 
 def diagnose(evidence: Evidence, log: str = "") -> Report:
     findings = [replace(f, fixes=tuple(_fitted(fix, evidence) for fix in f.fixes)) for f in _ranked(evidence)]
     findings, notes = earlier_fixes.learn_from_attempts(findings, evidence)
-    notes += (*earlier_fixes.spoiled_notes(evidence), *earlier_fixes.crash_notes(evidence), *evidence.gaps)
     checks = checklist.checklist(evidence, findings)
-    return Report(evidence, tuple(findings), notes, log, checks, all_clear.summary(evidence))
+    return Report(evidence, tuple(findings), (*notes, *_notes(evidence)), log, checks, all_clear.summary(evidence))
+
+
+@cache
+def _causes() -> list[ModuleType]:
+    names = (f"{causes.__name__}.{file.name}" for file in pkgutil.iter_modules(causes.__path__))
+    return sorted(map(importlib.import_module, names), key=lambda cause: cause.RANK.order)
+
+
+def _findings(stage: Stage, evidence: Evidence) -> Iterator[Finding]:
+    for cause in _causes():
+        if cause.RANK.stage is stage and (found := cause.diagnose(evidence)):
+            yield from found if isinstance(found, list) else [found]
 
 
 def _ranked(evidence: Evidence) -> list[Finding]:
     # A call is planned only once the set-up has passed, or JAX has started with it.
-    setup = [] if evidence.plan else [finding for cause in SETUP_CAUSES for finding in cause.diagnose(evidence)]
-    warnings = [cause.diagnose(evidence) for cause in WARNING_CAUSES if evidence.origin != "crash"]
-    failure, fallback, unknown = _failure(evidence), None, None
+    flaws = [] if evidence.plan else list(_findings(Stage.SETUP, evidence))
+    setup = [finding for finding in flaws if not finding.last_resort]
+    warnings = [] if evidence.origin == "crash" else list(_findings(Stage.WARNING, evidence))
+    failure, unknown = _failure(evidence), None
     if failure is None and evidence.origin == "check" and (coming := forecast.failure_to_come(evidence)):
         failure = _failure(coming)
-    if failure is None and not setup:
-        fallback = library_missing.unexplained_fallback(evidence)
+    fallback = None if failure or setup else next(iter(flaws), None)
     # A live error is not put down to a flaw in the set-up unless its messages point there.
-    points_at_setup = evidence.broken_setup or evidence.signal("backend-failed", "library-failed")
+    points_at_setup = evidence.signal(SetupFault, BackendFailed, LibraryFailed)
     if not (failure or fallback) and (not setup or (evidence.origin == "live" and not points_at_setup)):
         unknown = _undiagnosed(evidence)
 
     if evidence.origin == "check":
         order = [*setup, failure, fallback, unknown, *warnings]
-    elif evidence.origin in ("log", "warning") and not evidence.about("autotuner"):
+    elif evidence.origin in ("log", "warning") and not evidence.signal(GpuError.AUTOTUNER):
         # With no exception at hand, an unexplained message is the least news.
         order = [failure, *setup, fallback, *warnings, unknown]
     else:
@@ -76,29 +65,39 @@ def _ranked(evidence: Evidence) -> list[Finding]:
 
 
 def _failure(evidence: Evidence) -> Finding | None:
-    finding = next(filter(None, (cause.diagnose(evidence) for cause in FAILURE_CAUSES)), None)
-    return finding and replace(finding, topic="trial" if finding.cause == unsupported_conv.CAUSE else "memory")
+    finding = next(_findings(Stage.FAILURE, evidence), None)
+    return finding and replace(finding, topic=finding.topic or "memory")
 
 
 def _fitted(fix: Fix, evidence: Evidence) -> Fix:
     """Merges a fix into this process's settings, and drops the restart while they are still unread."""
-    if not fix.env:
+    if not isinstance(fix.action, SetVariables):
         return fix
-    fix = replace(fix, env=settings.resolve(evidence.env, fix.env, merge_flags=not fix.exact))
-    if evidence.origin == "crash" and settings.changed(evidence.env, fix.env) == evidence.env:
+    env = settings.resolve(evidence.env, fix.env, merge_flags=not fix.action.whole)
+    if evidence.origin == "crash" and settings.changed(evidence.env, env) == evidence.env:
         change = "This kernel started without that fault, so one of the notebook's own lines brings it in."
-        return Fix(fix.id, f"Correct the line that sets {' and '.join(fix.env)}", change, "")
-    if not evidence.here:
-        return (
-            replace(fix, title=fix.title.replace("Restart ", "Run it ", 1)) if evidence.origin != "recording" else fix
+        return Fix(fix.id, f"Correct the line that sets {' and '.join(env)}", change)
+    start = (
+        Start.ELSEWHERE if evidence.origin == "log" else Start.IN_PLACE if evidence.still_unread(env) else Start.RESTART
+    )
+    return replace(fix, action=replace(fix.action, env=env, start=start))
+
+
+def _notes(evidence: Evidence) -> Iterator[str]:
+    # `state = step(state, batch)` keeps a failed result, which would make every cure look useless.
+    if names := evidence.failed_results:
+        listed = ", ".join(names[:_MOST_NAMES]) + ("…" if len(names) > _MOST_NAMES else "")
+        yield (
+            f"A failed call's results are in {listed}. Make them anew before you use them: "
+            "any call that takes one fails with this same error, at any batch size."
         )
-    if evidence.still_unread(fix.env):
-        return replace(fix, in_place=True, title=fix.title.replace("Restart ", "Continue ", 1))
-    return fix
+    if evidence.origin == "crash":
+        yield "This notebook's previous kernel died of it. Unless something changes, the same cell may kill this one."
+    yield from evidence.gaps
 
 
 def _undiagnosed(evidence: Evidence) -> Finding | None:
-    signals = [signal for signal in evidence.signals if signal.kind not in _NO_FAILURE]
+    signals = [signal for signal in evidence.signals if signal.means(Fault)]
     facts = [signal.cited for signal in signals[:_MOST_QUOTES]] or ([evidence.error] if evidence.error else [])
     unknown = "and the evidence fits no cause that convmagic knows."
     if evidence.origin == "check":
@@ -106,14 +105,14 @@ def _undiagnosed(evidence: Evidence) -> Finding | None:
         if trial and trial.outcome in ("failed", "crashed", "hung"):
             return Finding(None, f"The test conv did not finish, {unknown}", (trial.detail, *facts), topic="trial")
         if evidence.gpus and install and install.backends and "cuda" not in install.backends:
-            fix = Fix("restart", "Restart the kernel", "JAX tries the GPU only once in a process.", "")
+            fix = Fix("restart", "Restart the kernel", "JAX tries the GPU only once in a process.")
             return Finding(None, "JAX started on the CPU in this kernel.", tuple(facts), (fix,), topic="device")
         if evidence.gpus and trial and trial.platform == "cpu":
             return Finding(None, f"JAX falls back to the CPU, {unknown}", tuple(facts), topic="device")
         return None
     if not signals and evidence.origin in ("log", "warning"):
         return None
-    if evidence.origin == "log" and evidence.about("autotuner"):
+    if evidence.origin == "log" and evidence.signal(GpuError.AUTOTUNER):
         return Finding(
             None,
             "XLA found no algorithm that runs, and this part of the log does not say why.",

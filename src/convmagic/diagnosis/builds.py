@@ -2,46 +2,32 @@
 
 import re
 
+from convmagic.diagnosis.frameworks import traits
 from convmagic.model.evidence import Evidence, Gpu, Install
-from convmagic.model.report import Fix
-from convmagic.model.units import numbers
+from convmagic.model.fix import Fix, ShowCommand
+from convmagic.model.units import release
 
-NAMES = {
-    "jax": "JAX",
-    "torch": "PyTorch",
-    "tensorflow": "TensorFlow",
-    "mxnet": "MXNet",
-    "julia": "CUDA.jl",
-    "onnxruntime": "ONNX Runtime",
-}
 # For each of JAX's CUDA builds.
 OLDEST_DRIVER = {12: 525, 13: 580}
 OLDEST_CAPABILITY = {12: "5.2", 13: "7.5"}
 _FIRST_JAX_FOR_CUDA_13 = (0, 7, 2)
-_REINSTALL = {
-    "torch": "pip install --upgrade --force-reinstall torch",
-    "tensorflow": 'pip install --upgrade "tensorflow[and-cuda]"',
-    "onnxruntime": 'pip install --upgrade "onnxruntime-gpu[cuda,cudnn]"',
-    "julia": """julia -e 'using Pkg; Pkg.add(["CUDA", "cuDNN"]); Pkg.update()'""",
-}
 UNSHADOW = Fix(
     "clear-library-path",
     "Start it without LD_LIBRARY_PATH",
     "A system or conda copy on that path can shadow the right one.",
     "Other libraries on the path are no longer found.",
-    command="unset LD_LIBRARY_PATH",
+    ShowCommand("unset LD_LIBRARY_PATH"),
 )
 FIND_PTXAS = Fix(
     "find-ptxas",
     "Look for an old CUDA compiler on the PATH",
     "One from the system or conda can shadow the right one. Upgrade it, or take its folder off the PATH.",
-    "",
-    command="which -a ptxas nvlink; ptxas --version",
+    action=ShowCommand("which -a ptxas nvlink; ptxas --version"),
 )
 
 
 def pip_fix(fix_id: str, title: str, change: str, command: str) -> Fix:
-    return Fix(fix_id, title, f"{change} Then restart the kernel.", "Changes this environment.", command=command)
+    return Fix(fix_id, title, f"{change} Then restart the kernel.", "Changes this environment.", ShowCommand(command))
 
 
 def conv_passed_on_gpu(evidence: Evidence) -> bool:
@@ -50,14 +36,14 @@ def conv_passed_on_gpu(evidence: Evidence) -> bool:
 
 def stale_part(install: Install, cuda: int) -> str | None:
     """The package of this plugin that is from another release than jaxlib."""
-    jaxlib = numbers(install.packages.get("jaxlib"))
+    jaxlib = release(install.packages.get("jaxlib"))
     parts = (name for name in _plugin_parts(cuda) if name in install.packages)
-    return next((name for name in parts if jaxlib and numbers(install.packages[name]) != jaxlib), None)
+    return next((name for name in parts if jaxlib and release(install.packages[name]) != jaxlib), None)
 
 
 def gpu_too_old(evidence: Evidence, cuda: int) -> Gpu | None:
-    oldest = numbers(OLDEST_CAPABILITY[cuda])
-    return next((gpu for gpu in evidence.gpus if () < numbers(gpu.capability) < oldest), None)
+    oldest = release(OLDEST_CAPABILITY[cuda])
+    return next((gpu for gpu in evidence.gpus if () < release(gpu.capability) < oldest), None)
 
 
 def driver_too_old(evidence: Evidence, cuda: int) -> bool:
@@ -67,7 +53,7 @@ def driver_too_old(evidence: Evidence, cuda: int) -> bool:
         proved = min(install.cuda_majors, key=lambda major: (bool(stale_part(install, major)), major))
         if cuda <= proved:
             return False
-    return () < numbers(install.driver, 1) < (OLDEST_DRIVER[cuda],)
+    return () < release(install.driver, 1) < (OLDEST_DRIVER[cuda],)
 
 
 def best_cuda(evidence: Evidence) -> int:
@@ -83,7 +69,7 @@ def installed_cuda(evidence: Evidence) -> int | None:
 
 def _ranked_builds(evidence: Evidence) -> list[int]:
     install = evidence.install or Install()
-    jax, driver = numbers(install.packages.get("jax")), numbers(install.driver, 1)
+    jax, driver = release(install.packages.get("jax")), release(install.driver, 1)
     # JAX takes the extensions of 13 where it has both. Otherwise 12 is the one that runs on more machines.
     usual = 13 if len(install.cuda_majors) > 1 and driver >= (OLDEST_DRIVER[13],) else 12
 
@@ -132,10 +118,9 @@ def use_cuda_12(evidence: Evidence) -> tuple[Fix, ...]:
 
 
 def reinstall(evidence: Evidence) -> Fix:
-    name = NAMES[evidence.framework]
-    title = f"Install {name} with the CUDA libraries it was built for"
-    if evidence.framework == "mxnet":
-        change = "MXNet uses the system's CUDA and cuDNN. Its package's name says which CUDA, as in mxnet-cu117."
-        return Fix("reinstall", title, change, "Changes this environment.")
-    command = _REINSTALL.get(evidence.framework) or install_jax(evidence)
+    framework = traits(evidence)
+    title = f"Install {framework.name} with the CUDA libraries it was built for"
+    if framework.system_cuda:
+        return Fix("reinstall", title, framework.system_cuda, "Changes this environment.")
+    command = framework.reinstall or install_jax(evidence)
     return pip_fix("reinstall", title, "This brings matching versions of all of them.", command)

@@ -5,9 +5,8 @@ from dataclasses import replace
 
 from convmagic.model import settings
 from convmagic.model.evidence import Assignment, Evidence
+from convmagic.model.fix import Fix, SetVariables
 from convmagic.model.report import Finding
-
-_MOST_NAMES = 8
 
 
 def learn_from_attempts(findings: list[Finding], evidence: Evidence) -> tuple[list[Finding], tuple[str, ...]]:
@@ -25,36 +24,13 @@ def learn_from_attempts(findings: list[Finding], evidence: Evidence) -> tuple[li
         fixes = tuple(
             replace(fix, warnings=overwrite_warnings(fix.env, evidence.assignments))
             for fix in finding.fixes
-            if fix.id not in spent
-            and (
-                fix.exact
-                or not evidence.here
-                or not fix.env
-                or any(evidence.env.get(k) != v for k, v in fix.env.items())
-            )
+            if fix.id not in spent and not _is_in_force(fix, evidence)
         )
         spent |= {fix.id for fix in fixes}
         adjusted.append(replace(finding, fixes=fixes))
     if any_failed and not any(finding.fixes for finding in adjusted):
         notes.append("No fix is left to try. %convcheck --report writes a bug report.")
     return adjusted, tuple(notes)
-
-
-def spoiled_notes(evidence: Evidence) -> tuple[str, ...]:
-    """`state = step(state, batch)` keeps a failed result, which would make every cure look useless."""
-    if not evidence.spoiled:
-        return ()
-    names = ", ".join(evidence.spoiled[:_MOST_NAMES]) + ("…" if len(evidence.spoiled) > _MOST_NAMES else "")
-    return (
-        f"A failed call's results are in {names}. Make them anew before you use them: "
-        "any call that takes one fails with this same error, at any batch size.",
-    )
-
-
-def crash_notes(evidence: Evidence) -> tuple[str, ...]:
-    if evidence.origin != "crash":
-        return ()
-    return ("This notebook's previous kernel died of it. Unless something changes, the same cell may kill this one.",)
 
 
 def overwrite_warnings(env: Mapping[str, str | None], assignments: Iterable[Assignment]) -> tuple[str, ...]:
@@ -71,3 +47,9 @@ def overwrite_warnings(env: Mapping[str, str | None], assignments: Iterable[Assi
             continue
         warnings.append(f"Change or remove {line.place}. When it runs, it {effect}: {line.place.code}")
     return tuple(warnings)
+
+
+def _is_in_force(fix: Fix, evidence: Evidence) -> bool:
+    """Whole values are offered all the same, since they may have been set too late."""
+    merges = isinstance(fix.action, SetVariables) and not fix.action.whole
+    return merges and evidence.here and all(evidence.env.get(name) == value for name, value in fix.env.items())

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from convmagic.model.evidence import Evidence, Gpu, Signal
+from convmagic.model.evidence import Evidence, Gpu, Shortage
 from convmagic.model.gpu_memory import LEAST_ROOM, LIBRARIES, gpu_memory, once_started
 from convmagic.model.units import GIB, size, sizes_apart
 
@@ -34,8 +34,8 @@ def failure_to_come(evidence: Evidence) -> Evidence | None:
         if future.free is not None and (
             future.pool + future.free < min(2 * LEAST_ROOM, future.limit) or future.free < LIBRARIES
         ):
-            signal = Signal("driver-full", describe(evidence, gpu) or "", device=gpu.ordinal, about="forecast")
-            return replace(_started(evidence, gpu), signals=(signal,))
+            shortage = Shortage("outside", describe(evidence, gpu) or "", device=gpu.ordinal, foreseen=True)
+            return replace(_started(evidence, gpu), signals=(), foreseen=shortage)
     return None
 
 
@@ -43,13 +43,13 @@ def _from_plan(evidence: Evidence) -> Evidence | None:
     plan = evidence.plan
     if plan is None or plan.need is None or plan.available is None or plan.need <= plan.available:
         return None
-    quote = "The call needs {}, and {} is available to it.".format(*sizes_apart(plan.need, plan.available))
+    fact = "The call needs {}, and {} is available to it.".format(*sizes_apart(plan.need, plan.available))
     gpu = evidence.first_gpu
     if plan.platform != "gpu" or gpu is None:
-        return replace(evidence, signals=(Signal("host-full", quote, plan.need, about="forecast"),))
+        return replace(evidence, signals=(), foreseen=Shortage("ram", fact, plan.need, foreseen=True))
     request = plan.need + plan.held - (gpu.pool.in_use if gpu.pool else 0)
-    signal = Signal("pool-full", quote, request, gpu.ordinal, about="forecast")
-    return replace(_started(evidence, gpu), signals=(signal,))
+    shortage = Shortage("pool", fact, request, gpu.ordinal, foreseen=True)
+    return replace(_started(evidence, gpu), signals=(), foreseen=shortage)
 
 
 def _started(evidence: Evidence, gpu: Gpu) -> Evidence:

@@ -2,20 +2,20 @@
 
 import math
 
-from convmagic.diagnosis.shortage import Budget
+from convmagic.diagnosis.frameworks import EMPTY_CACHE
+from convmagic.diagnosis.jax_shortage import JaxShortage
 from convmagic.model import settings
 from convmagic.model.allocator import allocator_for
 from convmagic.model.evidence import Batch, Evidence, Holder, Process
+from convmagic.model.fix import Env, Fix, FreeMemory, SetVariables, ShowCode, ShowCommand
 from convmagic.model.gpu_memory import LEAST_ROOM, gpu_memory, once_started
-from convmagic.model.report import Fix
 from convmagic.model.units import size
 
 # Autotuning keeps spare copies of a conv's buffers, and the rest of the step needs memory too.
 _BATCH_MARGIN = 0.5
-EMPTY_CACHE = "import torch\ntorch.cuda.empty_cache()"
 
 
-def fraction_setting(evidence: Evidence, value: str) -> dict[str, str | None]:
+def fraction_setting(evidence: Evidence, value: str) -> Env:
     """Keeps to the way that the user set it: their own line would otherwise override it, or make it two."""
     old, new = settings.FRACTIONS
     if allocator_for(evidence.env, evidence.jax_version).set_by_flag:
@@ -23,7 +23,7 @@ def fraction_setting(evidence: Evidence, value: str) -> dict[str, str | None]:
     return {new if evidence.env.get(new) else old: value}
 
 
-def larger_pool(memory: Budget, caveat: str = "") -> list[Fix]:
+def larger_pool(memory: JaxShortage, caveat: str = "") -> list[Fix]:
     """As large as the GPU allows, since the job may need more than it had asked for when it failed."""
     least = memory.stop + memory.past_stop
     fraction = memory.fraction(memory.comfortable_pool, least) or memory.fraction(memory.largest_pool, least)
@@ -37,10 +37,11 @@ def larger_pool(memory: Budget, caveat: str = "") -> list[Fix]:
     return [
         Fix(
             "larger-pool",
-            "Restart with a larger pool",
+            "with a larger pool",
             f"The pool grows from {size(memory.stop)} to {size(pool)}. {caveat}".strip(),
             "Arrays that end up in RAM are much slower." if memory.ram else f"Full speed. {left}",
-            env=env,
+            SetVariables(env),
+            cheap=not memory.ram,
         )
     ]
 
@@ -51,10 +52,10 @@ def no_pool(evidence: Evidence) -> list[Fix]:
     return [
         Fix(
             "no-pool",
-            "Restart without a pool",
+            "without a pool",
             "JAX asks the driver for each array and gives it back afterwards.",
             "Small steps run about 3 times slower.",
-            env={settings.ALLOCATOR: "platform"},
+            SetVariables({settings.ALLOCATOR: "platform"}),
         )
     ]
 
@@ -65,10 +66,11 @@ def grow_on_demand(evidence: Evidence) -> list[Fix]:
     return [
         Fix(
             "grow-on-demand",
-            "Restart with a pool that grows on demand",
+            "with a pool that grows on demand",
             "JAX takes memory only when it needs it.",
             "Full speed. A job that nearly fills the GPU can fragment the pool.",
-            env={settings.PREALLOCATE: "false"},
+            SetVariables({settings.PREALLOCATE: "false"}),
+            cheap=True,
         )
     ]
 
@@ -86,7 +88,7 @@ def stop(others: tuple[Process, ...], shortfall: int, then: str) -> Fix:
         f"Stop {' and '.join(str(process.name) for process in named)}, or wait for it",
         f"Frees {size(freed)}. {then}",
         "Its unsaved work is lost, so check whose it is.",
-        command="kill " + " ".join(str(process.pid) for process in named),
+        ShowCommand("kill " + " ".join(str(process.pid) for process in named)),
     )
 
 
@@ -95,12 +97,11 @@ def find_others(change: str) -> Fix:
         "find-process",
         "Find the process that holds the GPU, and stop it or wait",
         f"{change} From inside a container it may be invisible: run this on the host.",
-        "",
-        command="nvidia-smi --query-compute-apps=pid,process_name,used_memory --format=csv",
+        action=ShowCommand("nvidia-smi --query-compute-apps=pid,process_name,used_memory --format=csv"),
     )
 
 
-def free_torch_cache(memory: Budget, shortfall: int) -> list[Fix]:
+def free_torch_cache(memory: JaxShortage, shortfall: int) -> list[Fix]:
     enough = memory.torch_cache >= max(shortfall, LEAST_ROOM)
     return torch_cache_fixes(memory.torch_cache) if enough and memory.recovers else []
 
@@ -112,20 +113,20 @@ def torch_cache_fixes(cached: int) -> list[Fix]:
             "Free PyTorch's cache",
             f"Gives back the {size(cached)} that PyTorch holds and does not use.",
             "No restart, and no tensor is lost.",
-            in_place=True,
-            code=EMPTY_CACHE,
+            FreeMemory("torch-cache", EMPTY_CACHE.lines),
+            cheap=True,
         ),
         Fix(
             "empty-cache-in-code",
             "If the same cell fills the cache again, empty it there",
             "Put these lines just before the line that failed.",
             "PyTorch's next allocations are a little slower.",
-            code=EMPTY_CACHE,
+            EMPTY_CACHE,
         ),
     ]
 
 
-def free_gpu(memory: Budget, need: int) -> list[Fix]:
+def free_gpu(memory: JaxShortage, need: int) -> list[Fix]:
     if len(memory.evidence.gpus_in_use) > 1:
         return []  # the job spans several GPUs
     choices = []
@@ -140,16 +141,17 @@ def free_gpu(memory: Budget, need: int) -> list[Fix]:
     return [
         Fix(
             "free-gpu",
-            f"Restart on GPU {ordinal}",
+            f"on GPU {ordinal}",
             f"It has {size(free)} free.",
             "Full speed. The kernel sees only that GPU.",
-            env={settings.VISIBLE_DEVICES: uuid},
+            SetVariables({settings.VISIBLE_DEVICES: uuid}),
+            cheap=True,
         )
     ]
 
 
 def drop_tracebacks(evidence: Evidence, worth: int) -> list[Fix]:
-    pinned = sum(holder.bytes for holder in evidence.holders if holder.kind.endswith("traceback"))
+    pinned = sum(holder.bytes for holder in evidence.holders if holder.is_traceback)
     if pinned < worth:
         return []
     return [
@@ -158,12 +160,13 @@ def drop_tracebacks(evidence: Evidence, worth: int) -> list[Fix]:
             "Free the arrays that tracebacks hold",
             f"Python keeps a failed call's local variables. Dropping them frees {size(pinned)} for the next run.",
             "No restart, and your variables stay. %debug and %tb forget this error.",
-            in_place=True,
+            FreeMemory("tracebacks"),
+            cheap=True,
         )
     ]
 
 
-def release(holders: tuple[Holder, ...], shortfall: int) -> list[Fix]:
+def delete_arrays(holders: tuple[Holder, ...], shortfall: int) -> list[Fix]:
     """The fewest of the notebook's names that cover the shortfall."""
     chosen: list[Holder] = []
     for holder in holders:
@@ -177,20 +180,21 @@ def release(holders: tuple[Holder, ...], shortfall: int) -> list[Fix]:
                     f"Delete {' and '.join(holder.name for holder in chosen)}, if you can do without",
                     f"Frees {size(freed)}; at least {size(shortfall)} has to go.",
                     "No restart. Those values are lost.",
-                    code="\n".join(lines),
+                    ShowCode("\n".join(lines)),
+                    cheap=True,
                 )
             ]
     return []
 
 
-def shrink(evidence: Evidence, need: int | None, available: int | None) -> list[Fix]:
+def shrink(evidence: Evidence, need: int | None = None, available: int | None = None) -> list[Fix]:
     """What has to get smaller, and by how much."""
     title, cost = "Use a smaller batch or smaller inputs", "More steps for the same data."
     if evidence.plan and evidence.plan.batch and (planned := _planned_batch(evidence.plan.batch)):
         return [planned]
     exact = evidence.call and f"# Finds the largest size that fits, without running it:\n%convcheck {evidence.call}"
     if not need or available is None or not 0 < available < need:
-        return [Fix("shrink", title, "A step's memory grows with its batch and its images.", cost, code=exact)]
+        return [Fix("shrink", title, "A step's memory grows with its batch and its images.", cost, ShowCode(exact))]
     change = f"The need must fall from {size(need)} to under {size(available)}."
     suspects = [conv for conv in evidence.convs if conv.failed is not False]
     conv = max(suspects, key=lambda conv: conv.bytes, default=None)
@@ -206,12 +210,12 @@ def shrink(evidence: Evidence, need: int | None, available: int | None) -> list[
         title = f"Use a batch of 1, and inputs about {max(math.floor(scale * 100), 1)}% as long on each side"
         change += " One example is too big by itself."
         cost = "Lower resolution, or tiles. Fewer channels would do as well."
-    return [Fix("shrink", title, change, cost, code=exact)]
+    return [Fix("shrink", title, change, cost, ShowCode(exact))]
 
 
 def _kept_by_notebook(evidence: Evidence, available: int) -> int:
     """The part of the need that a smaller batch may not shrink. Available RAM already leaves it out."""
-    kept = sum(holder.bytes for holder in evidence.holders if not holder.kind.endswith("traceback"))
+    kept = sum(holder.bytes for holder in evidence.holders if not holder.is_traceback)
     return 0 if evidence.on_host else min(kept, available)
 
 
@@ -226,3 +230,11 @@ def _planned_batch(batch: Batch) -> Fix | None:
         title = f"Use inputs of at most {'×'.join(map(str, batch.largest_image))}, one for each device"
         return Fix("shrink", title, "One example is too big at its present size.", "Lower resolution, or tiles.")
     return None
+
+
+def expandable_segments(evidence: Evidence) -> Fix:
+    key, variable = "expandable_segments", settings.torch_allocator(evidence.env)
+    kept = [item for item in evidence.env.get(variable, "").split(",") if item and key not in item]
+    action = SetVariables({variable: ",".join([*kept, f"{key}:True"])})
+    change = "PyTorch can then join free pieces."
+    return Fix("expandable-segments", "with expandable segments", change, "PyTorch calls it experimental.", action)

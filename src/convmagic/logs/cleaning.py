@@ -24,7 +24,7 @@ def clean(text: str) -> str:
     """Leaves one space or one line break between words, and nothing before a line's own text."""
     if "\x1b" in text:
         text = _COLOUR_CODE.sub("", text)
-    text = text.replace("\r", "\n").replace("\t", " ").replace("\xa0", " ")
+    text = text.replace("\r", "\n").replace("\t", " ").replace("\xa0", " ").replace("\ufffd", " ")
     text = "\n" + text
     # A wrapped line may begin like this by chance, so it is a prefix only if most lines have it.
     if len(_SLURM_RANK.findall(text, 0, 20_000)) > len(re.findall(r"\n.", text[:20_000])) / 2:

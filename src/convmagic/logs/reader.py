@@ -10,6 +10,7 @@ from convmagic.logs import cleaning, descriptors, hlo
 from convmagic.logs.signals import SignalFinder
 from convmagic.logs.vocabulary import Vocabulary
 from convmagic.model.evidence import Conv, Evidence, Framework, Signal
+from convmagic.model.signs import Sign
 
 # The first that the log bears the marks of. Old JAX was built inside TensorFlow's tree, so it comes before.
 _MARKS: dict[Framework, str] = {
@@ -28,7 +29,7 @@ _WEAK_TORCH_MARKS = "torch|valid cuDNN algorithm|CUDA error: |libcudnn_cnn|c10::
 _FAILURE = re.compile(r"Could not get config|[Ff]ailed|Original error|Unsupported|supported configs|conv_runner")
 _END_OF_INSTRUCTION = re.compile(r"custom-call\(|backend_config=|\.cc:\d+\] |\n(?:ROOT )?%[\w.-]+ = ")
 _MODULE = "******* Full HLO module"
-_MOST_SIGNALS_OF_A_KIND = 8
+_MOST_SIGNALS_OF_A_SIGN = 8
 _MOST_INSTRUCTIONS = 400
 _MOST_MODULES = 3
 _MOST_CALLS_A_WINDOW = 1000
@@ -48,7 +49,7 @@ class _Reader:
         self._modules = 0
         self._finder = SignalFinder()
         self._signals: list[Signal] = []
-        self._counts: Counter[tuple[str, str]] = Counter()
+        self._counts: Counter[Sign] = Counter()
         self._convs: list[Conv] = []
         self._instructions: set[str] = set()
         self._marked: set[str] = set()
@@ -60,9 +61,8 @@ class _Reader:
             if name not in self._marked and any(vocabulary.allows(mark) and mark in flat for mark in marks.split("|")):
                 self._marked.add(name)
         for signal in self._finder.find(text, vocabulary, in_error):
-            key = signal.kind, signal.about
-            if self._counts[key] < _MOST_SIGNALS_OF_A_KIND and not any(_same(signal, s) for s in self._signals):
-                self._counts[key] += 1
+            if self._counts[signal.sign] < _MOST_SIGNALS_OF_A_SIGN and not any(_same(signal, s) for s in self._signals):
+                self._counts[signal.sign] += 1
                 self._signals.append(signal)
         text, _, module = text.partition(_MODULE)
         self._read_instructions(text)
@@ -105,4 +105,4 @@ class _Reader:
 
 
 def _same(a: Signal, b: Signal) -> bool:
-    return (a.kind, a.about, a.size, a.device, a.values) == (b.kind, b.about, b.size, b.device, b.values)
+    return (a.sign, a.size, a.device, a.values) == (b.sign, b.size, b.device, b.values)

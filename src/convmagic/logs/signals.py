@@ -7,13 +7,14 @@ from functools import cache
 
 from convmagic.logs.vocabulary import Vocabulary
 from convmagic.model.evidence import Signal
-from convmagic.model.messages import MESSAGES, Message
+from convmagic.model.messages import Sign
+from convmagic.model.signs import TOKEN, Message
 
-_TOKEN = re.compile(r"(…|\{[a-z]+\})")
 _PIECES = {
     "…": r".{0,1500}?",
     "{size}": r"(?P<size>\d{1,20}(?:\.\d{1,9})?) ?(?P<unit>[kmgtp]i?b?|bytes|b)\b",
     "{map}": r"(?P<map>[*x_]{100})",
+    "{libcu}": r"(?P<library>libcu(?!rl\b|ps\b|da\.so:)\S{0,200})",  # not libcurl, libcups or the driver's link
     "{bytes}": r"(?P<size>\d{1,20})\b",
 }
 _DEVICE = re.compile(
@@ -29,15 +30,17 @@ class SignalFinder:
     """Reads a log part by part. A message that an earlier part had is not looked for again."""
 
     def __init__(self) -> None:
-        self._wanted = MESSAGES
+        self._wanted = [(sign, message) for sign in Sign.every() for message in sign.messages]
 
     def find(self, text: str, vocabulary: Vocabulary, in_error: bool = False) -> list[Signal]:
         """In the order of the text, whose runs of white space must be one character long."""
         # One character for each of the text's, so that positions hold in both.
         flat = text.encode("ascii", "replace").lower().replace(b"\n", b" ").decode()
-        hits = {m: list(_matches(m, text, flat, in_error)) for m in self._wanted if vocabulary.allows(m.text)}
+        hits = {
+            row: list(_matches(*row, text, flat, in_error)) for row in self._wanted if vocabulary.allows(row[1].text)
+        }
         if not in_error:
-            self._wanted = [message for message in self._wanted if not hits.get(message)]
+            self._wanted = [row for row in self._wanted if not hits.get(row)]
         return [signal for _, signal in sorted(itertools.chain(*hits.values()), key=lambda hit: hit[0])]
 
 
@@ -51,8 +54,8 @@ def quote(line: str, at: int = 0) -> str:
     return text if len(text) <= _QUOTE_LENGTH else text[:_QUOTE_LENGTH] + "…"
 
 
-def _matches(message: Message, text: str, flat: str, in_error: bool) -> Iterator[tuple[int, Signal]]:
-    first = flat.find(_longest_literal(message.text))
+def _matches(sign: Sign, message: Message, text: str, flat: str, in_error: bool) -> Iterator[tuple[int, Signal]]:
+    first = flat.find(max(message.literals, key=len))
     if first < 0:
         return
     kept = 0
@@ -69,27 +72,17 @@ def _matches(message: Message, text: str, flat: str, in_error: bool) -> Iterator
         line_end = end + 400 if line_end < 0 else line_end
         device = _DEVICE.search(flat, line_start, line_end)
         values = {name: text[slice(*match.span(name))].strip(".,") for name in match.re.groupindex}
-        if re.match(r"(?:rl|ps)\b", values.get("library", "")):
-            continue  # libcurl and libcups only begin like CUDA's libraries
         size = None
         if "size" in values:
             size = int(float(values.pop("size")) * 1024 ** "BKMGTP".index(values.pop("unit", "B")[0].upper()))
         cited = quote(text[line_start:line_end].replace("\n", " "), start - line_start)
         kept += 1
-        yield (
-            start,
-            Signal(message.kind, cited, size, int(device[1]) if device else None, in_error, message.about, values),
-        )
-
-
-@cache
-def _longest_literal(template: str) -> str:
-    return max(_TOKEN.split(template)[::2], key=len).lower()
+        yield start, Signal(sign, cited, size, int(device[1]) if device else None, in_error, values)
 
 
 @cache
 def _pattern(template: str) -> re.Pattern[str]:
-    pieces = _TOKEN.split(template)
+    pieces = TOKEN.split(template)
     for at, piece in enumerate(pieces):
         if at % 2 == 0:
             pieces[at] = re.escape(piece.lower())

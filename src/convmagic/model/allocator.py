@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from convmagic.model import settings
-from convmagic.model.units import numbers
+from convmagic.model.units import release
 
 Kind = Literal[
     "preallocated",  # one region, taken at the first allocation
@@ -51,7 +51,7 @@ def allocator_for(env: Mapping[str, str], jax_version: str | None) -> Allocator:
         return Allocator("unified", 0, max(1.0, fraction or 1))
 
     cap, policy = share, None
-    if numbers(jax_version) >= _GROWS_FROM:
+    if release(jax_version) >= _GROWS_FROM:
         if policy := next(reversed(_POLICY.findall(env.get(settings.XLA_FLAGS, ""))), None):
             share, cap = float(policy[0]), 1 if policy[1] else float(policy[2] or policy[0])
         elif fraction is None:

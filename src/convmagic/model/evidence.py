@@ -1,64 +1,44 @@
 """What is known about one failure or check: frozen, JSON-safe data. Sizes are bytes, and None is unknown."""
 
 import math
-import types
-import typing
 from collections.abc import Iterable
-from dataclasses import dataclass, field, fields, is_dataclass
-from typing import Any, Literal, TypeVar
+from dataclasses import dataclass, field
+from typing import Literal
 
 from convmagic.model.convs import Conv, ConvKind, Place, Shape, Tensor
-from convmagic.model.readings import Gpu, Holder, Host, Pool, Process
-from convmagic.model.setup import Batch, CudnnCopy, Install, Plan, Share, Trial
+from convmagic.model.messages import DriverFull, HostFull, PinnedHostFull, PoolFull, Reading
+from convmagic.model.plan import Batch, Plan, Share
+from convmagic.model.readings import Gpu, Holder, Host, Pool, Process, Shortage
+from convmagic.model.setup import CudnnCopy, Install, Trial
+from convmagic.model.signs import SetupFault, Sign
 
 __all__ = [
     "Assignment", "Attempt", "Batch", "Conv", "ConvKind", "CudnnCopy", "Evidence", "Framework", "Gpu", "Holder",
-    "Host", "Install", "Place", "Plan", "Pool", "Process", "Shape", "Share", "Signal", "SignalKind", "Tensor",
-    "Trial", "from_json",
+    "Host", "Install", "Place", "Plan", "Pool", "Process", "Shape", "Share", "Shortage", "Signal", "Tensor",
+    "Trial",
 ]  # fmt: skip
 
-T = TypeVar("T")
-
 Framework = Literal["jax", "torch", "tensorflow", "mxnet", "julia", "onnxruntime"]
-SignalKind = Literal[
-    "pool-full",  # the framework's allocator could not serve a request
-    "pool-refused",  # the driver denied the pool a region; harmless if a smaller one does
-    "driver-full",  # no memory outside the pool
-    "library-failed",  # cuDNN or cuBLAS failed without saying why
-    "no-algorithm",  # so did the search for an algorithm
-    "workspace",  # a conv's scratch space is capped
-    "reading",  # a number that the log itself gives
-    "host-full",
-    "pinned-host-full",
-    "unsupported",
-    "mismatch",
-    "missing",
-    "driver",
-    "wrong-gpu",
-    "setting",
-    "cpu-fallback",
-    "backend-failed",
-    "slow",
-    "different-results",
-    "gpu-error",  # any other sign of trouble on a GPU
-]
 
 
 @dataclass(frozen=True)
 class Signal:
-    """A message that means something. `about` tells messages of one kind apart."""
+    """A message of the table, as it was found in a log or an error."""
 
-    kind: SignalKind
+    sign: Sign
     quote: str
     size: int | None = None
     device: int | None = None
     in_error: bool = False
-    about: str = ""
     values: dict[str, str] = field(default_factory=dict)
 
     @property
     def cited(self) -> str:
-        return self.quote if self.about in ("forecast", "observed") else f"The log says: {self.quote}"
+        return f"The log says: {self.quote}" if self.sign.messages else self.quote
+
+    def means(self, *wanted: Sign | type[Sign]) -> bool:
+        """Whether it has one of these signs, or a sign of one of these families."""
+        return any(self.sign is sign or (isinstance(sign, type) and isinstance(self.sign, sign)) for sign in wanted)
 
 
 @dataclass(frozen=True)
@@ -88,13 +68,14 @@ class Evidence:
     error: str | None = None
     place: Place | None = None
     signals: tuple[Signal, ...] = ()
+    foreseen: Shortage | None = None  # what a check expects, in place of the signals of a failure
     convs: tuple[Conv, ...] = ()
     program_bytes: int | None = None  # what the failed program allocates beyond its arguments
     program_arguments: int | None = None
     gpus: tuple[Gpu, ...] = ()
     host: Host | None = None
     holders: tuple[Holder, ...] = ()
-    spoiled: tuple[str, ...] = ()  # variables that hold the results of a failed computation
+    failed_results: tuple[str, ...] = ()  # variables that hold the results of a failed computation
     env: dict[str, str] = field(default_factory=dict)
     assignments: tuple[Assignment, ...] = ()
     attempts: tuple[Attempt, ...] = ()
@@ -119,26 +100,22 @@ class Evidence:
 
     @property
     def broken_setup(self) -> Signal | None:
-        """Once the libraries are at fault, the errors that follow say nothing about memory or convs."""
-        return self.signal("mismatch", "missing", "driver", "wrong-gpu", "setting")
+        return self.signal(SetupFault)
 
-    def about(self, *topics: str) -> Signal | None:
-        return next((signal for signal in self.signals if signal.about in topics), None)
+    def signal(self, *wanted: Sign | type[Sign]) -> Signal | None:
+        """The first that means one of these. The exception's come before the log's."""
+        return next((signal for signal in self.signals if signal.means(*wanted)), None)
 
-    def reading(self, topic: str) -> int | None:
-        return signal.size if (signal := self.about(topic)) else None
-
-    def signal(self, *kinds: SignalKind) -> Signal | None:
-        """The first signal of these kinds. The exception's come before the log's."""
-        return next((signal for signal in self.signals if signal.kind in kinds), None)
+    def reading(self, sign: Reading) -> int | None:
+        return signal.size if (signal := self.signal(sign)) else None
 
     @property
     def on_host(self) -> bool:
         """Whether it was RAM that ran out."""
         if self.plan:
             return self.plan.platform != "gpu"
-        first = self.signal("host-full", "pinned-host-full", "pool-full", "driver-full")
-        return first is not None and first.kind in ("host-full", "pinned-host-full")
+        first = self.signal(HostFull, PinnedHostFull, PoolFull, DriverFull)
+        return first is not None and first.means(HostFull, PinnedHostFull)
 
     @property
     def gpus_in_use(self) -> tuple[Gpu, ...]:
@@ -152,27 +129,11 @@ class Evidence:
     @property
     def gpu(self) -> Gpu | None:
         """The GPU that failed: the one the messages name, else the fullest that JAX uses."""
-        named = next((signal.device for signal in self.signals if signal.device is not None), None)
+        devices = [self.foreseen.device] if self.foreseen else [signal.device for signal in self.signals]
+        named = next((device for device in devices if device is not None), None)
         if named is not None:
             return next((gpu for gpu in self.gpus if gpu.ordinal == named), None)
-        if self.signal("pool-full") and self.gpus_in_use:
+        if self.signal(PoolFull) and self.gpus_in_use:
             return max(self.gpus_in_use, key=lambda gpu: gpu.pool.peak if gpu.pool else 0)
         candidates = self.gpus_in_use or self.gpus
         return min(candidates, key=lambda gpu: math.inf if gpu.free is None else gpu.free, default=None)
-
-
-def from_json(kind: type[T], data: Any) -> T:
-    """The inverse of `dataclasses.asdict`. Missing keys take their defaults."""
-    return typing.cast(T, _rebuild(kind, data))
-
-
-def _rebuild(kind: Any, data: Any) -> Any:
-    if data is None:
-        return None
-    if isinstance(kind, types.UnionType):
-        return _rebuild(typing.get_args(kind)[0], data)
-    if typing.get_origin(kind) is tuple:
-        return tuple(_rebuild(typing.get_args(kind)[0], item) for item in data)
-    if isinstance(kind, type) and is_dataclass(kind):
-        return kind(**{f.name: _rebuild(f.type, data[f.name]) for f in fields(kind) if f.name in data})
-    return data

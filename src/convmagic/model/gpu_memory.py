@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from convmagic.model.allocator import Allocator, allocator_for
 from convmagic.model.evidence import Evidence, Gpu, Pool
+from convmagic.model.messages import Reading
 from convmagic.model.units import GIB, MIB
 
 # A CUDA context with cuDNN loaded, for when the driver does not say. Measured: 563 MiB on Hopper.
@@ -122,15 +123,15 @@ def gpu_memory(evidence: Evidence, gpu: Gpu | None) -> GpuMemory:
     """For the evidence's framework, from the readings, else from the numbers in its messages."""
     gpu = gpu or Gpu(0)
     allocator = allocator_for(evidence.env, evidence.jax_version)
-    usable = gpu.total - (gpu.reserved or 0) if gpu.total else evidence.reading("total")
-    torch, logged_free = gpu.torch_reserved or 0, evidence.reading("free")
+    usable = gpu.total - (gpu.reserved or 0) if gpu.total else evidence.reading(Reading.TOTAL)
+    torch, logged_free = gpu.torch_reserved or 0, evidence.reading(Reading.FREE)
     if evidence.framework != "jax":
         jax = (_jax_pool(gpu) or gpu.pool.in_use) if gpu.pool else 0
         siblings = jax if evidence.framework == "torch" else jax + torch
         in_use, idle = _own_figures(evidence, gpu, siblings)
         # Its message is closer to the failure than our reading, since a failed call's tensors are freed.
         free = gpu.free if logged_free is None else logged_free
-        return GpuMemory(gpu, allocator, usable, free, in_use, idle, evidence.reading("limit"), siblings, 0)
+        return GpuMemory(gpu, allocator, usable, free, in_use, idle, evidence.reading(Reading.LIMIT), siblings, 0)
 
     cap = None
     if allocator.cap:
@@ -172,8 +173,8 @@ def _jax_pool(gpu: Gpu) -> int | None:
 
 def _own_figures(evidence: Evidence, gpu: Gpu, siblings: int) -> tuple[int | None, int | None]:
     """(in use, idle) for a framework other than JAX."""
-    in_use, idle = evidence.reading("allocated"), evidence.reading("cached")
-    if (reserved := evidence.reading("reserved")) and in_use is not None:
+    in_use, idle = evidence.reading(Reading.ALLOCATED), evidence.reading(Reading.CACHED)
+    if (reserved := evidence.reading(Reading.RESERVED)) and in_use is not None:
         idle = reserved - in_use
     if evidence.framework != "torch":
         return max(gpu.own - CONTEXT - siblings, 0) if gpu.own else in_use, idle

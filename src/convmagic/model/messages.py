@@ -1,25 +1,21 @@
-"""The table of library messages. They are matched by text, never by version.
+"""The one table of library messages, and the signs that they stand for.
 
-Case and line breaks do not count. `{size}` is a size with a unit, `{bytes}` one without, `…` a gap,
-`{map}` the allocator's picture of its pool, and any other `{name}` a word that is kept in the signal's values.
+A class is a family of signs, and each member lists its messages under the library that prints them. A row is added
+only once it has been seen in that library's source or in a real log. Rows match by text, never by version.
+
+Case and line breaks do not count. `{size}` is a size with a unit, `{bytes}` one without, `…` a gap, `{map}` the
+allocator's picture of its pool, `{libcu}` the file of a CUDA library, and any other `{name}` a word that is kept in
+the signal's values. Stored evidence names its signs, so renaming one takes a migration in `stored.py`.
 """
 
-from typing import NamedTuple
+from convmagic.model.signs import Caution as Caution
+from convmagic.model.signs import Fault, Library, SetupFault
+from convmagic.model.signs import Sign as Sign
 
-from convmagic.model.evidence import SignalKind
-
-
-class Message(NamedTuple):
-    kind: SignalKind
-    about: str
-    text: str
-    not_before: str | None = None  # a regex that cancels the match if it comes soon after
-    not_after: str | None = None  # likewise, if it ends where the match begins
-
-
-def _rows(kind: SignalKind, about: str, *texts: str) -> list[Message]:
-    return [Message(kind, about, text) for text in texts]
-
+Xla, Jax, TensorFlow, PyTorch = map(Library, ("XLA", "JAX", "TensorFlow", "PyTorch"))
+Cuda, Cudnn, Cublas, Nccl, Llvm = map(Library, ("CUDA", "cuDNN", "cuBLAS", "NCCL", "LLVM"))
+Mxnet, Onnx, Julia, NumPy = map(Library, ("MXNet", "ONNX Runtime", "CUDA.jl", "NumPy"))
+System, Convmagic = Library("libc, its loader or Slurm"), Library("convmagic")
 
 _RETRY = r"^[^\]]{0,160}?(?:is not a failure|caller indicates)"
 _REFUSAL = r"(?:bytes\)(?: from device)?|on host|failed to allocate \d+ bytes|cuinit)[:a-z_ ]{1,40}"
@@ -30,453 +26,407 @@ _SIZE_FOLLOWS = r"^(?:\. tried to allocate| while trying to allocate)? [\d.]+ ?(
 _ONLY_A_WARNING = r"^.{0,40}this may result(?:.{900}|.*(?:memory|oom when|cudnn))"
 _NOT_A_GPU_CALL = r"^(?!.*(?:cu|gpu)).*"
 
-MESSAGES = [
-    # Memory
-    Message("pinned-host-full", "", "_host_bfc) ran out of memory trying to allocate {size}", _RETRY),
-    *_rows(
-        "pinned-host-full",
-        "",
-        "Out of host memory while trying to allocate {size}",
-        "could not allocate pinned host",
-        "failed to alloc {size} on host",
-    ),
-    *_rows("host-full", "", "Out of memory allocating {size}", "memory: you tried to allocate {size}"),
-    *_rows(
-        "host-full",
-        "",
-        "Unable to allocate {size} for an array",
-        "HOST_ALLOCATION_FAILED",
-        "cgroup out-of-memory handler",
-        "LLVM ERROR: out of memory",
-    ),
-    Message("host-full", "", "Cannot allocate memory", r"^ in static tls"),
-    Message("host-full", "", "std::bad_alloc", r"^: (?:cuda|out_of_memory|rmm)"),  # GPU allocators throw it too
-    Message("host-full", "", "Allocator ({name}cpu) ran out of memory trying to allocate {size}", _RETRY),
-    Message("pool-full", "", "ran out of memory trying to allocate {size}", _RETRY, r"(?:host_bfc|cpu)\) "),
-    Message("host-full", "", "OOM when allocating tensor with shape{shape} and type {type} on {job}device:CPU"),
-    Message("pool-full", "", "OOM when allocating tensor", r"^[^{]{0,200}?device:cpu"),
-    *_rows(
-        "pool-full",
-        "",
-        "Out of memory while trying to allocate {size}",
-        "Failed to allocate request for {size}",
-        "Not enough PA budget: …allocation_size={size}",
-        "CUDA out of memory. Tried to allocate {size}",
-        "Out of GPU memory trying to allocate {size}",
-        "Failed to allocate memory for requested buffer of size {bytes}",
-        "cudaMalloc failed: out of memory",
-        "cudaMalloc retry failed: out of memory",
-        "Memory allocation failed out of memory",
-        "Dst tensor is not initialized",
-        "ResourceExhaustedError: failed to allocate memory",
-        "failed to allocate memory [Op:",
-        "cuMemAllocAsync failed to allocate {size}",
-        "OutOfMemoryError: Allocation on device",
-        "out of memory at {folder}THCStorage.cu",
-    ),
-    # The same, cut off before the size
-    Message("pool-full", "", "CUDA out of memory", _SIZE_FOLLOWS),
-    Message("pool-full", "", "Out of GPU memory", r"^ trying to allocate \d"),
-    Message("pool-full", "", "EXHAUSTED: Out of memory", _SIZE_FOLLOWS + r"|^ allocating"),
-    *_rows("pool-full", "", "Sum Total of in-use chunks"),  # the allocator dumps its state only when it is full
-    Message("pool-full", "arena", "is smaller than requested bytes of {bytes}"),
-    *_rows("pool-full", "", "BufferAssignment OOM Debugging"),
-    Message("pool-refused", "", "failed to allocate {size}…CUDA_ERROR_OUT_OF_MEMORY"),
-    Message("pool-refused", "", "Failed to allocate device memory of {size}"),
-    Message("driver-full", "", "CUDA_ERROR_OUT_OF_MEMORY", not_after=_REFUSAL),
-    *_rows(
-        "driver-full",
-        "",
-        "_STATUS_ALLOC_FAILED",
-        "DEVICE_ALLOCATION_FAILED",
-        "Underlying backend ran out of memory",
-        "cudaErrorMemoryAllocation",
-        "CUDA error: out of memory",
-        "CUDA failure 2: out of memory",
-        "CUDA failure 2 'out of memory",
-        "CUDA failure 'out of memory",
-        "CUDA: out of memory",
-        ": the resource allocation failed",
-        "Status: out of memory",
-        # convmagic's own, in place of a crash
-        "cuDNN cannot start in the GPU memory that is free",
-        "This conv killed the previous kernel with",
-        "bytes for new constant",  # XLA takes a program's constants from the driver, not from the pool
-    ),
-    Message("driver-full", "", "cuda runtime error (2) : out of memory", r"^ at \S*thcstorage"),
-    Message("driver-full", "", ") failed: out of memory", not_after=_NOT_A_GPU_CALL),
-    *_rows("reading", "occupancy", "bfc_allocator.cc:{line}] {map}"),
-    *_rows("workspace", "minimum", "Minimum workspace size: {bytes}"),
-    *_rows("workspace", "limit", "algorithm with workspace size of {size}"),
-    *_rows(
-        "reading",
-        "free",
-        "Memory usage: {size} free",
-        "of which {size} is free",
-        "allocated; {size} free",
-    ),
-    *_rows("reading", "free-at-start", "Free memory: {size}", "freeMemory: {size}"),  # before TensorFlow takes its pool
-    *_rows(
-        "reading",
-        "total",
-        "total capacity of {size}",
-        "total capacty of {size}",
-        "; {size} total capacity",
-        "Total memory: {size}",
-        "totalMemory: {size}",
-        "bytes free, {size} total",
-    ),
-    *_rows(
-        "reading", "allocated", "memory {size} is allocated by PyTorch", "; {size} already allocated", " InUse: {bytes}"
-    ),
-    *_rows("reading", "cached", "and {size} is reserved by PyTorch but unallocated", "free; {size} cached"),
-    *_rows("reading", "reserved", "; {size} reserved in total"),
-    *_rows("reading", "limit", "Stats: Limit: {bytes}", "memory_limit_: {bytes}", "; {size} allowed;"),
-    *_rows("reading", "program", "by rematerialization; only reduced to {size}"),
-    # Failures that do not say why
-    *_rows(
-        "library-failed",
-        "start",
-        "could not create cudnn handle",
-        "failed to create cublas handle",
-        "DNN library initialization failed",
-        "DNN library is not found",
-        "dnn_support != nullptr",
-        "dnn != nullptr",
-        "_STATUS_NOT_INITIALIZED",
-        "This is probably because cuDNN failed to initialize",
-        "Failed to get convolution algorithm",
-        "->GetConvolveAlgorithms(",
-        "No DNN in stream executor",
-        "INTERNAL: the library was not initialized",
-        "Create(&handle) failed",
-        "Failed to create cuFFT",
-        "Fail to find the dnn implementation",
-        "cuSolver internal error",
-        "cuSolver has not been initialized",
-        "GetBlasGemmAlgorithms",
-        "No BLAS support",
-        "without BLAS support",
-        "Failed to initialize BLAS support",
-        "no supported devices found for platform CUDA",
-    ),
-    Message("library-failed", "run", "_STATUS_EXECUTION_FAILED", not_after=_PLAN_FAILED),
-    Message("library-failed", "run", "_STATUS_INTERNAL_ERROR", r"^_host_alloc", _PLAN_FAILED),
-    *_rows("library-failed", "run", "unknown cudnn status", "GEMM launch failed", "cuDNN launch failure"),
-    *_rows(
-        "no-algorithm",
-        "memory",
+
+class PinnedHostFull(Fault):
+    """The RAM that is locked for transfers to the GPU ran out."""
+
+    ANY = (
+        Xla("_host_bfc) ran out of memory trying to allocate {size}", not_before=_RETRY),
+        Xla(
+            "Out of host memory while trying to allocate {size}",
+            "could not allocate pinned host",
+            "failed to alloc {size} on host",
+        ),
+    )
+
+
+class HostFull(Fault):
+    """RAM ran out."""
+
+    # JAX's CPU backend
+    JAX_CPU = Xla("Out of memory allocating {size}")
+    ANY = (
+        PyTorch("memory: you tried to allocate {size}", "[enforce fail at alloc_cpu…you tried to allocate {size}"),
+        NumPy("Unable to allocate {size} for an array"),
+        Cudnn("HOST_ALLOCATION_FAILED"),
+        System("cgroup out-of-memory handler"),
+        Llvm("LLVM ERROR: out of memory"),
+        System("Cannot allocate memory", not_before=r"^ in static tls"),
+        System(
+            "std::bad_alloc",  # GPU allocators throw it too
+            not_before=r"^: (?:cuda|out_of_memory|rmm)",
+        ),
+        TensorFlow("Allocator ({name}cpu) ran out of memory trying to allocate {size}", not_before=_RETRY),
+        TensorFlow("OOM when allocating tensor with shape{shape} and type {type} on {job}device:CPU"),
+    )
+
+
+class PoolFull(Fault):
+    """The framework's allocator could not serve a request."""
+
+    ANY = (
+        Xla("ran out of memory trying to allocate {size}", not_before=_RETRY, not_after=r"(?:host_bfc|cpu)\) "),
+        TensorFlow("OOM when allocating tensor", not_before=r"^[^{]{0,200}?device:cpu"),
+        Xla(
+            "Out of memory while trying to allocate {size}",
+            "Failed to allocate request for {size}",
+            "Not enough PA budget: …allocation_size={size}",
+            "cuMemAllocAsync failed to allocate {size}",
+            "Sum Total of in-use chunks",  # the allocator dumps its state only when it is full
+            "BufferAssignment OOM Debugging",
+        ),
+        PyTorch(
+            "CUDA out of memory. Tried to allocate {size}",
+            "OutOfMemoryError: Allocation on device",
+            "out of memory at {folder}THCStorage.cu",
+        ),
+        Julia("Out of GPU memory trying to allocate {size}"),
+        Onnx("Failed to allocate memory for requested buffer of size {bytes}"),
+        Mxnet(
+            "cudaMalloc failed: out of memory",
+            "cudaMalloc retry failed: out of memory",
+            "Memory allocation failed out of memory",
+        ),
+        TensorFlow(
+            "Dst tensor is not initialized",
+            "ResourceExhaustedError: failed to allocate memory",
+            "failed to allocate memory [Op:",
+        ),
+        PyTorch("CUDA out of memory", not_before=_SIZE_FOLLOWS),
+        Julia("Out of GPU memory", not_before=r"^ trying to allocate \d"),
+        Xla("EXHAUSTED: Out of memory", not_before=_SIZE_FOLLOWS + r"|^ allocating"),
+    )
+    # ONNX Runtime's pool is at its limit
+    ARENA = Onnx("is smaller than requested bytes of {bytes}")
+
+
+class PoolRefused(Sign):
+    """The driver denied the pool a region, which is harmless if a smaller one does."""
+
+    ANY = Xla("failed to allocate {size}…CUDA_ERROR_OUT_OF_MEMORY", "Failed to allocate device memory of {size}")
+
+
+class DriverFull(Fault):
+    """There is no memory outside the pool."""
+
+    ANY = (
+        Cuda("CUDA_ERROR_OUT_OF_MEMORY", not_after=_REFUSAL),
+        Cudnn("_STATUS_ALLOC_FAILED", "DEVICE_ALLOCATION_FAILED"),
+        Xla(
+            "Underlying backend ran out of memory",
+            ": the resource allocation failed",
+            "bytes for new constant",  # XLA takes a program's constants from the driver, not from the pool
+        ),
+        Cuda("cudaErrorMemoryAllocation"),
+        PyTorch("CUDA error: out of memory"),
+        Onnx("CUDA failure 2: out of memory"),
+        Nccl("CUDA failure 2 'out of memory", "CUDA failure 'out of memory"),
+        Mxnet("CUDA: out of memory"),
+        TensorFlow("Status: out of memory"),
+        Convmagic("cuDNN cannot start in the GPU memory that is free", "This conv killed the previous kernel with"),
+        PyTorch("cuda runtime error (2) : out of memory", not_before=r"^ at \S*thcstorage"),
+        Jax(") failed: out of memory", not_after=_NOT_A_GPU_CALL),
+    )
+
+
+class Workspace(Fault):
+    """A conv's scratch space is capped."""
+
+    MINIMUM = Mxnet("Minimum workspace size: {bytes}")
+    LIMIT = Mxnet("algorithm with workspace size of {size}")
+
+
+class LibraryFailed(Fault):
+    """cuDNN or cuBLAS failed without saying why."""
+
+    START = (
+        Xla(
+            "could not create cudnn handle",
+            "failed to create cublas handle",
+            "DNN library initialization failed",
+            "DNN library is not found",
+            "dnn_support != nullptr",
+            "dnn != nullptr",
+            "No DNN in stream executor",
+            "INTERNAL: the library was not initialized",
+            "Failed to create cuFFT",
+            "GetBlasGemmAlgorithms",
+            "No BLAS support",
+            "without BLAS support",
+            "Failed to initialize BLAS support",
+            "no supported devices found for platform CUDA",
+        ),
+        Cudnn("_STATUS_NOT_INITIALIZED"),
+        TensorFlow(
+            "This is probably because cuDNN failed to initialize",
+            "Failed to get convolution algorithm",
+            "->GetConvolveAlgorithms(",
+            "Fail to find the dnn implementation",
+        ),
+        Jax("Create(&handle) failed", "cuSolver internal error", "cuSolver has not been initialized"),
+    )
+    RUN = (
+        Cudnn("_STATUS_EXECUTION_FAILED", not_after=_PLAN_FAILED),
+        Cudnn("_STATUS_INTERNAL_ERROR", not_before=r"^_host_alloc", not_after=_PLAN_FAILED),
+        Xla("unknown cudnn status"),
+        TensorFlow("GEMM launch failed", "cuDNN launch failure"),
+    )
+    SILENT_DEATH = ()  # no message: the kernel died while it compiled a conv
+
+
+class NoAlgorithm(Fault):
+    """The search for an algorithm failed without saying why."""
+
+    MEMORY = PyTorch(
         "Unable to find a valid cuDNN algorithm to run convolution",
         "no valid convolution algorithms available",
         "FIND was unable to find an engine",
-    ),
-    *_rows("no-algorithm", "either", "No algorithm worked!", "No algorithm without scratch worked"),
-    Message("no-algorithm", "either", "Failed to find any {direction} convolution algorithm", r"^ with workspace"),
-    # Convs that cannot be done
-    *_rows(
-        "unsupported", "integer", "Can't lower one or more integer convolutions", "Integer convolutions for CuDNN must"
-    ),
-    *_rows("unsupported", "float8-gpu", "FP8 convolutions are only supported on CUDA GPUs with compute capability"),
-    *_rows("unsupported", "float8", "The only FP8 types supported in convolutions are"),
-    *_rows("unsupported", "rank", "Check failed: num_dimensions <= 3"),
-    *_rows(
-        "unsupported",
-        "size",
+    )
+    # Memory, or the conv itself
+    EITHER = (
+        TensorFlow("No algorithm worked!", "No algorithm without scratch worked"),
+        Mxnet("Failed to find any {direction} convolution algorithm", not_before=r"^ with workspace"),
+    )
+
+
+class Unsupported(Fault):
+    """A conv cannot be done."""
+
+    INTEGER = Xla("Can't lower one or more integer convolutions", "Integer convolutions for CuDNN must")
+    FLOAT8_GPU = Xla("FP8 convolutions are only supported on CUDA GPUs with compute capability")
+    FLOAT8 = Xla("The only FP8 types supported in convolutions are")
+    RANK = Xla("Check failed: num_dimensions <= 3")
+    SIZE = PyTorch(
         "canUse32BitIndexMath",
         "numel() <= std::numeric_limits<int32_t>",
         "input tensor must fit into 32-bit index math",
-    ),
-    Message(
-        "unsupported",
-        "",
-        "CUDNN_STATUS_NOT_SUPPORTED",
-        r"^_(?:arch_mis|incompatible_cuda|runtime_pre|sublib)",
-        _PLAN_FAILED,
-    ),
-    *_rows(
-        "unsupported",
-        "",
-        "supported configs found for HLO: %cudnn-conv",
-        "any supported configs for HLO: %cudnn-conv",
-        "gpu_conv_runner.cc:{line}] ",
-        "GET was unable to find an engine",
-        "convolution to be implemented with CuDNN",
-        "Unsupported convolution",
-        "Could not find an implementation for Conv",
-        "convolution that is not implemented on GPU",
-        "No execution plans support the graph",
-        "CUDNNError: CUDNN_STATUS_NOT_SUPPORTED",
-    ),
-    *_rows("unsupported", "", "conv{name}_cuda\" not implemented for '"),
-    *_rows("unsupported", "", "conv_rewriter.cc:{line}] Check failed", "HEURISTIC_QUERY_FAILED"),
-    *_rows("unsupported", "parameters", "CUDNN_STATUS_BAD_PARAM"),
-    *_rows("reading", "half", "CuArray{Float16", "val=CUDNN_DATA_HALF", "rand(Float16"),
-    *_rows("reading", "conv-call", "cudnnConvolution", "ConvolutionNdDescriptor", "F.conv"),
-    *_rows("reading", "other-call", "cudnnRNN", "cudnnBatchNorm", "cudnnPooling", "cudnnSoftmax", "cudnnCTC"),
-    *_rows("reading", "other-call", "torch.batch_norm(", "torch.grid_sampler(", "_VF.lstm(", "_VF.gru("),
-    *_rows("reading", "deconvolution", "deconvolution algorithm"),
-    # Versions that disagree
-    *_rows(
-        "mismatch",
-        "cudnn",
-        "Loaded runtime CuDNN library: {loaded} …was compiled with: {built}",
-        "CuDNN library needs to have matching major",
-        "but source was compiled with",
-        "cuDNN version incompatibility",
-        "cuDNN version mismatch",
-        "cuDNN lib mismatch",
-        "could not find function cudnn",
-        "Outdated cuDNN installation found",
-        "Found cuDNN version {loaded} but JAX was built against version {built} ",
-        "CUDNN_STATUS_VERSION_MISMATCH",
-        "SUBLIBRARY_VERSION_MISMATCH",
-    ),
-    Message("mismatch", "cudnn", "Loaded runtime CuDNN library", r"was compiled with: \S"),
-    *_rows(
-        "mismatch",
-        "symbol",
-        "libcudnn…undefined symbol",
-        "libcu{name}: undefined symbol",
-        "libcudnn…not defined in file",
-        "not defined in file libcublas",
-        "compiled with different CUDA",
-        "cudaGetErrorString symbol not found",
-    ),
-    Message("mismatch", "symbol", "Cannot load symbol cu", not_after=r"invalid handle\. "),
-    *_rows(
-        "mismatch",
-        "cuda",
+    )
+    ANY = (
+        Cudnn(
+            "CUDNN_STATUS_NOT_SUPPORTED",
+            not_before=r"^_(?:arch_mis|incompatible_cuda|runtime_pre|sublib)",
+            not_after=_PLAN_FAILED,
+        ),
+        Xla(
+            "supported configs found for HLO: %cudnn-conv",
+            "any supported configs for HLO: %cudnn-conv",
+            "gpu_conv_runner.cc:{line}] ",
+            "convolution that is not implemented on GPU",
+            "conv_rewriter.cc:{line}] Check failed",
+        ),
+        PyTorch("GET was unable to find an engine", "conv{name}_cuda\" not implemented for '"),
+        Cudnn("Unsupported convolution", "No execution plans support the graph", "HEURISTIC_QUERY_FAILED"),
+        Onnx("Could not find an implementation for Conv"),
+        Julia("CUDNNError: CUDNN_STATUS_NOT_SUPPORTED"),
+    )
+    PARAMETERS = Cudnn("CUDNN_STATUS_BAD_PARAM")
+
+
+class Mismatch(SetupFault):
+    """Versions disagree."""
+
+    CUDNN = (
+        Xla(
+            "Loaded runtime CuDNN library: {loaded} …was compiled with: {built}",
+            "CuDNN library needs to have matching major",
+            "but source was compiled with",
+            "cuDNN version mismatch",
+        ),
+        PyTorch("cuDNN version incompatibility"),
+        Mxnet("cuDNN lib mismatch"),
+        Julia("could not find function cudnn"),
+        Jax(
+            "Outdated cuDNN installation found",
+            "Found cuDNN version {loaded} but JAX was built against version {built} ",
+        ),
+        Cudnn("CUDNN_STATUS_VERSION_MISMATCH", "SUBLIBRARY_VERSION_MISMATCH"),
+        Xla("Loaded runtime CuDNN library", not_before=r"was compiled with: \S"),
+    )
+    SYMBOL = (
+        System(
+            "libcudnn…undefined symbol",
+            "libcu{name}: undefined symbol",
+            "libcudnn…not defined in file",
+            "not defined in file libcublas",
+        ),
+        PyTorch("compiled with different CUDA"),
+        Xla("cudaGetErrorString symbol not found"),
+        Cudnn("Cannot load symbol cu", not_after=r"invalid handle\. "),
+    )
+    CUDA = Jax(
         "Outdated {library} installation found",
         "but JAX was built against version",
         "The copy of CUDA that is installed must be",
-    ),
-    *_rows(
-        "mismatch",
-        "plugin",
-        "Mismatched PJRT plugin",
-        "is not compatible with the installed jaxlib",
-        "is newer than and incompatible with jax",
-        "but this version of jax requires version",
-        "Unexpected PJRT_{name} size",
-        "xla_client' has no attribute 'register_custom_type",
-        "xla_client' has no attribute 'generate_pjrt",
-        "register_custom_{name}(): incompatible function arguments",
-    ),
-    *_rows(
-        "mismatch",
-        "ptxas",
-        "Unsupported .version",
-        "ptxas too old",
-        "newer than toolkit",
-        "which is older than 11.1. ptxas",
-        "XLA requires ptxas version",
-        "ptxas has a bug that we think can affect XLA",
-    ),
-    # Things that are not there
-    *_rows(
-        "missing",
-        "nvcc",
-        "libdevice not found",
-        "Couldn't find a suitable version of",
-        "No PTX compilation provider",
-        "Couldn't invoke ptxas",
-        "Failed to launch ptxas",
-    ),
-    Message("missing", "nvcc", "Can't find libdevice directory", _ONLY_A_WARNING),
-    *_rows(
-        "missing",
-        "library",
-        "Unable to load {library} Is it installed",
-        *(f"Unable to load {name}" for name in ("CUDA", "cuDNN", "cuBLAS", "cuSPARSE", "cuSOLVER", "cuFFT")),
-        "SUBLIBRARY_LOADING_FAILED",
-        "RUNTIME_PREREQUISITE_MISSING",
-        "CUDNN: missing",
-        "CUDNN not found",
-        "Couldn't open CUDA library libcudnn",
-        "not found in the system path",
-        "Error loading {file}cudnn",
-        "not currently supported without cudnn",
-        "cuDNN is not available for your platform",
-        "failed: The {library} library was not found",
-        "Could not locate zlibwapi",
-        "Could not locate cudnn",
-        "Invalid handle. Cannot load symbol cu",  # the file that holds the symbol did not open
-        "Unable to load any of {libcudnn",
-        "Cannot dlopen some GPU libraries",
-        "Could not find 'cudnn64",
-        "LoadLibrary failed with error 126",
-        "libnvrtc{library} cannot open shared object",
-        "libnvJitLink{name} cannot open shared object",
-    ),
-    Message(
-        "missing",
-        "library",
-        "libcu{library}: cannot open shared object file",
-        not_before=r"^.{0,700}ignore above cudart",
-        not_after=r"'libcupti\S* dlerror: ",
-    ),
-    Message("missing", "library", "could not load library {file}cudnn"),
-    Message(
-        "missing",
-        "library",
-        "Could not load dynamic library",
-        r"^ '(?:lib)?cudart.{0,900}ignore above cudart|" + _OPTIONAL_LIBRARY,
-    ),
-    # The driver
-    *_rows(
-        "driver",
-        "old",
-        "driver on your system is too old",
-        "driver version is insufficient",
-        "usually caused by stale driver version",
-        "CUDA_ERROR_INSUFFICIENT_DRIVER",
-        "cudaErrorInsufficientDriver",
-        "compiled with an unsupported toolchain",
-        "CUDA_ERROR_UNSUPPORTED_PTX_VERSION",
-    ),
-    *_rows(
-        "driver",
-        "stale",
-        "does not match DSO version",
-        "SYSTEM_DRIVER_MISMATCH",
-        "Driver/library version mismatch",
-        "unsupported display driver / cuda driver",
-        "COMPAT_NOT_SUPPORTED_ON_DEVICE",
-        "forward compatibility was attempted",
-    ),
-    *_rows("driver", "fabric", "CUDA_ERROR_SYSTEM_NOT_READY", "system not yet initialized"),
-    *_rows(
-        "driver",
-        "no-device",
-        "CUDA_ERROR_NO_DEVICE",
-        "no CUDA-capable device is detected",
-        "No CUDA GPUs are available",
-        "No visible GPU devices",
-    ),
-    *_rows(
-        "driver",
-        "absent",
-        "failed call to cuInit",
-        "cuInit(0) failed",
-        "Found no NVIDIA driver",
-        "Could not find 'nvcuda.dll'",
-        "GPU is lost",
-        "CUDA driver not found",
-        "CUDA driver initialization failed",
-        "kernel driver does not appear to be running",
-        "couldn't communicate with the NVIDIA driver",
-        "CUDA unknown error",
-        "cuDevicePrimaryCtxRetain: CUDA_ERROR_UNKNOWN",
-        "libcuda.so.1: cannot open shared object",
-    ),
-    # A build without code for this GPU
-    *_rows(
-        "wrong-gpu",
-        "",
-        "no kernel image is available",
-        "CUDA_ERROR_NO_BINARY_FOR_GPU",
-        "CUDA_ERROR_INVALID_PTX",
-        "invalid device function",
-        "is not a recognized processor for this target",
-        "ARCH_MISMATCH",
-        "with CUDA capability {capability} is not compatible",
-        "is not compatible with the current PyTorch installation",
-        "cuda capability supported by this",
-        "invalid value for --gpu-architecture",
-        "PTX JIT compilation failed",
-        "cannot be compiled to future architecture",
-        "no longer supports this GPU",
-        "does not support target '{target}'",
-        "ptxas does not support",
-        "cannot be compiled for architecture 'sm_",
-        "device kernel image is invalid",
-        "CUDA_ERROR_INVALID_IMAGE",
-        "is not defined for option 'gpu-name'",
-        "Ignoring visible gpu device",
-        "was not built with CUDA kernel binaries compatible",
-    ),
-    *_rows("gpu-error", "busy", "busy or unavailable", "CUDA_ERROR_DEVICE_UNAVAILABLE"),
-    *_rows("gpu-error", "busy", "cuDevicePrimaryCtxRetain: CUDA_ERROR_OUT_OF_MEMORY"),
-    *_rows("gpu-error", "regrow", "spatial partitioning expects one central gap"),
-    # Settings
-    *_rows("setting", "device", "cuInit: CUDA_ERROR_INVALID_DEVICE", "invalid device ordinal"),
-    *_rows("setting", "tf-flags", "Unknown flag in TF_XLA_FLAGS: {flag}", "Unknown flags in TF_XLA_FLAGS: {flag}"),
-    *_rows(
-        "setting",
-        "flags",
-        "Unknown flag in XLA_FLAGS: {flag}",
-        "Unknown flags in XLA_FLAGS: {flag}",
-        "for flag {flag}…Flag parsing failed",
-        "interpret value {value} for flag {flag}",
-        'Could not open file "{flag}" to read flags',
-    ),
-    *_rows("setting", "allocator", "XLA_PYTHON_CLIENT_ALLOCATOR env var must be"),
-    *_rows("setting", "fractions", "XLA_CLIENT_MEM_FRACTION is specified together"),
-    *_rows("setting", "fraction", "generate_pjrt_gpu_plugin_options…could not convert string to float"),
-    *_rows(
-        "setting",
-        "platforms",
-        "is not in the list of known backends",
-        "RuntimeError: Unable to initialize backend 'rocm'…set JAX_PLATFORMS=''",  # older JAX reads "gpu" as both
-    ),
-    *_rows(
-        "setting",
-        "torch-allocator",
-        "Unrecognized CachingAllocator option",
-        "CachingAllocator option max_split_size_mb too small",
-        "Unrecognized key '{key}' in",
-    ),
-    *_rows("setting", "workspace-config", "you must set an environment variable…CUBLAS_WORKSPACE_CONFIG"),
-    *_rows(
-        "cpu-fallback",
-        "",
-        "a CUDA-enabled jaxlib is not installed",
-        "No GPU/TPU found, falling back to CPU",
-        "Jax plugin configuration error",
-        "Torch not compiled with CUDA enabled",
-        "Compile with USE_CUDA=1",
-        "Failed to create CUDAExecutionProvider",
-        "'CUDAExecutionProvider' is not in available",
-        "no platforms that are instances of gpu",
-    ),
-    *_rows(
-        "backend-failed",
-        "",
-        "Unable to initialize backend 'cuda'",
-        "Unable to initialize backend 'gpu'",
-        "Backend 'cuda' failed to initialize",
-        "CUDA backend failed to initialize",
-    ),
-    # It runs, but
-    *_rows("slow", "tuning", "for conv (…is taking a while", "for conv %…is taking a while"),
-    Message("slow", "tuning", "Trying algorithm {name} for conv", r"is taking a while"),
-    *_rows("reading", "took", "The operation took {time} Trying algorithm"),
-    *_rows(
-        "slow",
-        "fallback",
-        "heuristics worked; trying",
-        "not supported by cudnn, MXNET convolution is applied",
-        "Plan failed with a cudnnException",
-        "No valid algorithm found, probably bad params",
-        "running in Fallback mode",
-        "cuDNN cannot be used for large",
-        "Applied workaround for CuDNN issue",
-    ),
-    *_rows(
-        "different-results",
-        "",
-        "Results mismatch between different convolution algorithms",
-        "Results do not match the reference",
-    ),
-    *_rows(
-        "different-results",
-        "difference",
-        "Difference at {index}: {got}, expected {expected}",
-        "Difference at {index}: {got} vs {expected}",
-    ),
-    *_rows(
-        "gpu-error",
-        "autotuner",
+    )
+    PLUGIN = (
+        Xla("Mismatched PJRT plugin", "Unexpected PJRT_{name} size"),
+        Jax(
+            "is not compatible with the installed jaxlib",
+            "is newer than and incompatible with jax",
+            "but this version of jax requires version",
+            "xla_client' has no attribute 'register_custom_type",
+            "xla_client' has no attribute 'generate_pjrt",
+            "register_custom_{name}(): incompatible function arguments",
+        ),
+    )
+    # CUDA's assembler does not know the GPU
+    PTXAS = (
+        Cuda("Unsupported .version", "newer than toolkit"),
+        Xla(
+            "ptxas too old",
+            "which is older than 11.1. ptxas",
+            "XLA requires ptxas version",
+            "ptxas has a bug that we think can affect XLA",
+        ),
+    )
+
+
+class Missing(SetupFault):
+    """A file is not there."""
+
+    NVCC = (
+        Xla(
+            "libdevice not found",
+            "Couldn't find a suitable version of",
+            "No PTX compilation provider",
+            "Couldn't invoke ptxas",
+            "Failed to launch ptxas",
+        ),
+        Xla("Can't find libdevice directory", not_before=_ONLY_A_WARNING),
+    )
+    UNLOADABLE = (
+        Jax(
+            "Unable to load {library} Is it installed",
+            "Unable to load CUDA",
+            "Unable to load cuDNN",
+            "Unable to load cuBLAS",
+            "Unable to load cuSPARSE",
+            "Unable to load cuSOLVER",
+            "Unable to load cuFFT",
+        ),
+        Cudnn("Unable to load any of {libcudnn"),
+    )
+    LIBRARY = (
+        Cudnn(
+            "SUBLIBRARY_LOADING_FAILED",
+            "RUNTIME_PREREQUISITE_MISSING",
+            "Could not locate zlibwapi",
+            "Could not locate cudnn",
+            "Invalid handle. Cannot load symbol cu",  # the file that holds the symbol did not open
+            "could not load library {file}cudnn",
+        ),
+        Julia("CUDNN: missing", "cuDNN is not available for your platform"),
+        Jax("CUDNN not found", "failed: The {library} library was not found"),
+        Xla("Couldn't open CUDA library libcudnn"),
+        PyTorch("not found in the system path", "Error loading {file}cudnn"),
+        TensorFlow(
+            "not currently supported without cudnn", "Cannot dlopen some GPU libraries", "Could not find 'cudnn64"
+        ),
+        Onnx("LoadLibrary failed with error 126"),
+        System("libnvrtc{library} cannot open shared object", "libnvJitLink{name} cannot open shared object"),
+        System(
+            "{libcu}: cannot open shared object file",
+            not_before=r"^.{0,700}ignore above cudart",
+            not_after=r"'libcupti\S* dlerror: ",
+        ),
+        Xla(
+            "Could not load dynamic library",
+            not_before=r"^ '(?:lib)?cudart.{0,900}ignore above cudart|" + _OPTIONAL_LIBRARY,
+        ),
+    )
+    # A link that comes with the driver
+    DRIVER_LINK = System("libcuda.so: cannot open shared object file", not_before=r"^.{0,700}ignore above cudart")
+
+
+class Driver(SetupFault):
+    """The driver does not work."""
+
+    OLD = (
+        PyTorch("driver on your system is too old"),
+        Cuda(
+            "driver version is insufficient",
+            "cudaErrorInsufficientDriver",
+            "compiled with an unsupported toolchain",
+            "CUDA_ERROR_UNSUPPORTED_PTX_VERSION",
+        ),
+        Xla("usually caused by stale driver version"),
+    )
+    STALE = (
+        Xla("does not match DSO version"),
+        Cuda(
+            "SYSTEM_DRIVER_MISMATCH",
+            "Driver/library version mismatch",
+            "unsupported display driver / cuda driver",
+            "COMPAT_NOT_SUPPORTED_ON_DEVICE",
+            "forward compatibility was attempted",
+        ),
+    )
+    FABRIC = Cuda("CUDA_ERROR_SYSTEM_NOT_READY", "system not yet initialized")
+    NO_DEVICE = (
+        Cuda("CUDA_ERROR_NO_DEVICE", "no CUDA-capable device is detected"),
+        PyTorch("No CUDA GPUs are available"),
+        Xla("No visible GPU devices"),
+    )
+    ABSENT = (
+        Xla(
+            "failed call to cuInit",
+            "kernel driver does not appear to be running",
+            "cuDevicePrimaryCtxRetain: CUDA_ERROR_UNKNOWN",
+        ),
+        Jax("cuInit(0) failed"),
+        PyTorch("Found no NVIDIA driver", "CUDA driver initialization failed", "CUDA unknown error"),
+        TensorFlow("Could not find 'nvcuda.dll'"),
+        Cuda("GPU is lost", "couldn't communicate with the NVIDIA driver"),
+        Julia("CUDA driver not found"),
+        System("libcuda.so.1: cannot open shared object"),
+    )
+
+
+class WrongGpu(SetupFault):
+    """The build has no code for this GPU."""
+
+    ANY = (
+        Cuda(
+            "no kernel image is available",
+            "CUDA_ERROR_NO_BINARY_FOR_GPU",
+            "CUDA_ERROR_INVALID_PTX",
+            "invalid device function",
+            "invalid value for --gpu-architecture",
+            "PTX JIT compilation failed",
+            "device kernel image is invalid",
+            "CUDA_ERROR_INVALID_IMAGE",
+        ),
+        Llvm("is not a recognized processor for this target", "does not support target '{target}'"),
+        Cudnn("ARCH_MISMATCH"),
+        PyTorch(
+            "with CUDA capability {capability} is not compatible",
+            "is not compatible with the current PyTorch installation",
+            "cuda capability supported by this",
+            "no longer supports this GPU",
+        ),
+        TensorFlow("Ignoring visible gpu device", "was not built with CUDA kernel binaries compatible"),
+    )
+    # CUDA's assembler does not know the GPU
+    PTXAS = (
+        Cuda(
+            "cannot be compiled to future architecture",
+            "cannot be compiled for architecture 'sm_",
+            "is not defined for option 'gpu-name'",
+        ),
+        Xla("ptxas does not support"),
+    )
+
+
+class GpuError(Fault):
+    """Any other trouble on a GPU."""
+
+    BUSY = (
+        Cuda("busy or unavailable", "CUDA_ERROR_DEVICE_UNAVAILABLE"),
+        Xla("cuDevicePrimaryCtxRetain: CUDA_ERROR_OUT_OF_MEMORY"),
+    )
+    # A pool that was cut short tried to grow
+    REGROW = Xla("spatial partitioning expects one central gap")
+    AUTOTUNER = Xla(
         "Failed to determine best cudnn convolution algorithm",
         "All algorithms tried for",
         "Failed to get configs for",
@@ -488,21 +438,122 @@ MESSAGES = [
         "supported configs failed to compile",
         "No supported configs found",
         "No candidates could be compiled",
-    ),
-    *_rows(
-        "gpu-error",
-        "",
-        "Failed to initialize CUDNN Frontend",
-        "CUDNN_FE failure",
-        "NCCL operation",
-        "ptxas exited with non-zero",
-        "cuDNN error: ",
-        "CUDNNError: ",
-        "CUDA error: ",
-        "cuda runtime error (",
-        "an illegal memory access was encountered",
-    ),
-    Message("gpu-error", "", "CUDA_ERROR_", r"^out_of_memory"),
-    Message("gpu-error", "", "CUDNN_STATUS_", r"^success", _PLAN_FAILED),
-    Message("gpu-error", "", "CUBLAS_STATUS_", r"^success"),
-]
+    )
+    ANY = (
+        Onnx("Failed to initialize CUDNN Frontend", "CUDNN_FE failure"),
+        Xla("NCCL operation", "ptxas exited with non-zero"),
+        PyTorch("cuDNN error: "),
+        Julia("CUDNNError: "),
+        Cuda("CUDA_ERROR_", not_before=r"^out_of_memory"),
+        Cudnn("CUDNN_STATUS_", not_before=r"^success", not_after=_PLAN_FAILED),
+        Cublas("CUBLAS_STATUS_", not_before=r"^success"),
+    )
+    # Says only that a call failed, often through a fault in the user's own code
+    KERNEL = (PyTorch("CUDA error: ", "cuda runtime error ("), Cuda("an illegal memory access was encountered"))
+
+
+class Setting(SetupFault):
+    """A variable or a flag is wrong."""
+
+    DEVICE = (Xla("cuInit: CUDA_ERROR_INVALID_DEVICE"), Cuda("invalid device ordinal"))
+    TF_FLAGS = Xla("Unknown flag in TF_XLA_FLAGS: {flag}", "Unknown flags in TF_XLA_FLAGS: {flag}")
+    FLAGS = Xla(
+        "Unknown flag in XLA_FLAGS: {flag}",
+        "Unknown flags in XLA_FLAGS: {flag}",
+        "for flag {flag}…Flag parsing failed",
+        "interpret value {value} for flag {flag}",
+        'Could not open file "{flag}" to read flags',
+    )
+    ALLOCATOR = Jax("XLA_PYTHON_CLIENT_ALLOCATOR env var must be")
+    FRACTIONS = Jax("XLA_CLIENT_MEM_FRACTION is specified together")
+    FRACTION = Jax("generate_pjrt_gpu_plugin_options…could not convert string to float")
+    PLATFORMS = Jax(
+        "is not in the list of known backends",
+        "RuntimeError: Unable to initialize backend 'rocm'…set JAX_PLATFORMS=''",  # older JAX reads "gpu" as both
+    )
+    TORCH_ALLOCATOR = PyTorch(
+        "Unrecognized CachingAllocator option",
+        "CachingAllocator option max_split_size_mb too small",
+        "Unrecognized key '{key}' in",
+    )
+    WORKSPACE_CONFIG = PyTorch("you must set an environment variable…CUBLAS_WORKSPACE_CONFIG")
+
+
+class CpuFallback(Fault):
+    """The framework has no GPU, and does not say why."""
+
+    ANY = (
+        Jax(
+            "a CUDA-enabled jaxlib is not installed",
+            "No GPU/TPU found, falling back to CPU",
+            "Jax plugin configuration error",
+            "no platforms that are instances of gpu",
+        ),
+        PyTorch("Torch not compiled with CUDA enabled"),
+        Mxnet("Compile with USE_CUDA=1"),
+        Onnx("Failed to create CUDAExecutionProvider", "'CUDAExecutionProvider' is not in available"),
+    )
+
+
+class BackendFailed(Fault):
+    """JAX could not start on the GPU."""
+
+    ANY = Jax(
+        "Unable to initialize backend 'cuda'",
+        "Unable to initialize backend 'gpu'",
+        "Backend 'cuda' failed to initialize",
+        "CUDA backend failed to initialize",
+    )
+
+
+class Slow(Caution):
+    """A conv, or the choice of its algorithm, is slow."""
+
+    TUNING = (
+        Xla("for conv (…is taking a while", "for conv %…is taking a while"),
+        Xla("Trying algorithm {name} for conv", not_before=r"is taking a while"),
+    )
+    FALLBACK = (
+        Xla("heuristics worked; trying"),
+        Mxnet("not supported by cudnn, MXNET convolution is applied"),
+        PyTorch(
+            "Plan failed with a cudnnException", "cuDNN cannot be used for large", "Applied workaround for CuDNN issue"
+        ),
+        Julia("No valid algorithm found, probably bad params"),
+        Onnx("running in Fallback mode"),
+    )
+
+
+class DifferentResults(Caution):
+    """Algorithms disagree on a result."""
+
+    ANY = Xla("Results mismatch between different convolution algorithms", "Results do not match the reference")
+    DIFFERENCE = Xla("Difference at {index}: {got}, expected {expected}", "Difference at {index}: {got} vs {expected}")
+
+
+class Reading(Sign):
+    """A figure or a detail that the log gives."""
+
+    # The allocator's picture of its pool
+    OCCUPANCY = Xla("bfc_allocator.cc:{line}] {map}")
+    FREE = (Xla("Memory usage: {size} free"), PyTorch("of which {size} is free", "allocated; {size} free"))
+    # Before TensorFlow takes its pool
+    FREE_AT_START = TensorFlow("Free memory: {size}", "freeMemory: {size}")
+    TOTAL = (
+        PyTorch("total capacity of {size}", "total capacty of {size}", "; {size} total capacity"),
+        TensorFlow("Total memory: {size}", "totalMemory: {size}"),
+        Xla("bytes free, {size} total"),
+    )
+    ALLOCATED = (PyTorch("memory {size} is allocated by PyTorch", "; {size} already allocated"), Xla(" InUse: {bytes}"))
+    CACHED = PyTorch("and {size} is reserved by PyTorch but unallocated", "free; {size} cached")
+    RESERVED = PyTorch("; {size} reserved in total")
+    LIMIT = (Xla("Stats: Limit: {bytes}", "memory_limit_: {bytes}"), PyTorch("{size} allowed;"))
+    PROGRAM = Xla("by rematerialization; only reduced to {size}")
+    HALF = (Julia("CuArray{Float16", "rand(Float16"), Cudnn("val=CUDNN_DATA_HALF"))
+    CONV_CALL = (Cudnn("cudnnConvolution", "ConvolutionNdDescriptor"), PyTorch("F.conv"))
+    OTHER_CALL = (
+        Cudnn("cudnnRNN", "cudnnBatchNorm", "cudnnPooling", "cudnnSoftmax", "cudnnCTC"),
+        PyTorch("torch.batch_norm(", "torch.grid_sampler(", "_VF.lstm(", "_VF.gru("),
+    )
+    DECONVOLUTION = Mxnet("deconvolution algorithm")
+    TOOK = Xla("The operation took {time} Trying algorithm")

@@ -56,3 +56,18 @@ class Holder:
     bytes: int
     like_request: int = 0  # how many of its arrays have the size of the failed request
     grows: bool = False  # the loop that failed adds to it
+
+    @property
+    def is_traceback(self) -> bool:
+        return self.kind in ("traceback", "earlier-traceback")
+
+
+@dataclass(frozen=True)
+class Shortage:
+    """Where memory ran out, or where a check expects it to. "outside" is on the GPU, beside the framework's pool."""
+
+    where: Literal["pool", "outside", "maybe-outside", "ram"]
+    fact: str
+    size: int | None = None
+    device: int | None = None
+    foreseen: bool = False

@@ -1,64 +1,17 @@
 """A diagnosis: findings, and the fixes for them."""
 
 import json
-import shlex
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
-from convmagic.model import settings
 from convmagic.model.evidence import Conv, Evidence
+from convmagic.model.fix import Fix
 from convmagic.model.memory_parts import memory_rows
 
 if TYPE_CHECKING:
     import pandas
 
 SCHEMA = 1
-
-
-@dataclass(frozen=True)
-class Fix:
-    id: str
-    title: str
-    change: str
-    cost: str
-    env: dict[str, str | None] = field(default_factory=dict)  # None unsets
-    exact: bool = False  # `env` holds whole values, not flags to merge
-    in_place: bool = False  # convmagic can do it in the running kernel
-    code: str | None = None
-    command: str | None = None
-    warnings: tuple[str, ...] = ()
-
-    @property
-    def restart(self) -> bool:
-        return bool(self.env) and not self.in_place
-
-    @property
-    def automatic(self) -> bool:
-        return self.restart or self.in_place
-
-    @property
-    def lines(self) -> str | None:
-        """What to paste to do this by hand."""
-        if settings.LIBRARY_PATH in self.env:  # only read when a process starts
-            return shell_lines(self.env) + "  # before Jupyter starts"
-        return env_lines(self.env) if self.env else self.code or self.command
-
-
-def shell_lines(env: dict[str, str | None]) -> str:
-    return "\n".join(
-        f"unset {shlex.quote(name)}" if value is None else f"export {name}={shlex.quote(value)}"
-        for name, value in env.items()
-    )
-
-
-def env_lines(env: dict[str, str | None]) -> str:
-    lines = ["import os"]
-    for name, value in env.items():
-        if value is None:
-            lines.append(f"os.environ.pop({json.dumps(name)}, None)")
-        else:
-            lines.append(f'os.environ["{name}"] = {json.dumps(value, ensure_ascii=False)}')
-    return "\n".join(lines)
 
 
 @dataclass(frozen=True)
@@ -70,6 +23,8 @@ class Finding:
     alternatives: tuple[str, ...] = ()
     how_to_tell: str | None = None
     topic: str | None = None  # its row in the checklist
+    mild: bool = False  # the job runs, and its results are right
+    last_resort: bool = False  # it counts only if nothing else explains the evidence
 
 
 @dataclass(frozen=True)

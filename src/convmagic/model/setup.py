@@ -1,4 +1,4 @@
-"""What %convcheck finds out: about the installation, from a trial run, and by planning a call."""
+"""What %convcheck finds out about the installation, and from a trial run."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -21,6 +21,7 @@ class Install:
     cudnn_loaded: tuple[CudnnCopy, ...] = ()  # the main library's folder first
     driver: str | None = None
     driver_error: str | None = None
+    driver_mismatched: bool = False  # its kernel module and its libraries are different versions
     gpu_count: int = 0  # visible or not
     backends: tuple[str, ...] = ()  # those that have started in this process
     fixed: tuple[str, ...] = ()  # variables that this process has read already
@@ -47,46 +48,3 @@ class Trial:
     overhead: int | None = None  # what it held outside its pool
     rejected_flags: tuple[str, ...] = ()
     accepted_flags: tuple[str, ...] = ()  # the rest, and those that only lacked their dashes
-
-
-@dataclass(frozen=True)
-class Share:
-    name: str
-    bytes: int
-
-
-@dataclass(frozen=True)
-class Batch:
-    names: tuple[str, ...]
-    axis: int
-    size: int  # over all devices
-    devices: int = 1
-    largest: int | None = None  # over all devices; 0 if one example does not fit
-    largest_image: tuple[int, ...] | None = None
-    note: str | None = None
-
-    @property
-    def accumulation(self) -> tuple[int, int]:
-        """(steps, batch for each) that make up the user's batch, exactly if a few more steps allow it."""
-        each, most = self.size // self.devices, max((self.largest or 0) // self.devices, 1)
-        fewest = -(-each // most)
-        steps = next((n for n in range(fewest, 2 * fewest + 1) if each % n == 0), fewest)
-        return steps, -(-each // steps) * self.devices
-
-
-@dataclass(frozen=True)
-class Plan:
-    """Sizes are for one device."""
-
-    call: str
-    platform: str
-    need: int | None = None  # with room for cuDNN's scratch space
-    planned: int | None = None
-    held: int = 0  # by the notebook's other arrays
-    available: int | None = None
-    shares: tuple[Share, ...] = ()
-    activations: tuple[Share, ...] = ()
-    donation_saving: int = 0
-    batch: Batch | None = None
-    partial: bool = False
-    caveats: tuple[str, ...] = ()

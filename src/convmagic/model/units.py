@@ -1,6 +1,6 @@
 """Sizes, counts and versions as people write them."""
 
-import re
+from packaging.version import InvalidVersion, Version
 
 MIB = 2**20
 GIB = 2**30
@@ -27,5 +27,9 @@ def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def numbers(version: str | None, count: int = 3) -> tuple[int, ...]:
-    return tuple(int(n) for n in re.findall(r"\d{1,9}", version or "")[:count])
+def release(version: str | None, count: int = 3) -> tuple[int, ...]:
+    """(0, 4, 30) for "0.4.30+cuda12", and () for an unknown version."""
+    try:
+        return Version(version or "").release[:count]
+    except InvalidVersion:
+        return ()

@@ -5,13 +5,15 @@ From 0.11, JAX dies of SIGSEGV when it compiles a conv and cuDNN has had no room
 
 import sys
 import traceback
-from dataclasses import asdict, replace
+from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from convmagic.logs import stablehlo
-from convmagic.model.evidence import Conv, Evidence, Place
+from convmagic.model.evidence import Attempt, Conv, Evidence, Place
 from convmagic.model.gpu_memory import LEAST_ROOM
-from convmagic.model.units import numbers, size
+from convmagic.model.stored import to_json
+from convmagic.model.units import release, size
 from convmagic.probes import compilation, cuda, frameworks, gpus, nvml
 from convmagic.probes.attempts import attempt
 from convmagic.probes.compilation import Compilation
@@ -25,8 +27,8 @@ _WAITS_FOR_A_CONV_FROM = (0, 12)  # before that, any compilation starts cuDNN
 
 
 class ConvGuard:
-    def __init__(self, shell: Any, saw_jax_start: bool) -> None:
-        self._shell = shell
+    def __init__(self, shell: Any, attempts: Callable[[], tuple[Attempt, ...]], saw_jax_start: bool) -> None:
+        self._shell, self._attempts = shell, attempts
         self._had_room = self._had_cause = not saw_jax_start  # for JAX to start cuDNN, in an earlier compilation
         self.last_death: Evidence | None = None  # the previous kernel's, if it died for lack of room
 
@@ -36,13 +38,13 @@ class ConvGuard:
         tight = free is not None and free < LEAST_ROOM
         readings = attempt(self._readings, program) if tight and program and program.text else None
         if box:
-            attempt(box.note, readings=readings and asdict(readings))
+            attempt(box.note, readings=readings and to_json(readings))
         if program is None or program.gpu is None:
             return
         # With no reading at all, only cuDNN itself can tell.
         if program.text and (tight or free is None) and (reason := attempt(self._objection, program, readings)):
             raise sys.modules["jax"].errors.JaxRuntimeError(f"RESOURCE_EXHAUSTED: {reason}")
-        if not self._had_room and _DIES_FROM <= numbers(frameworks.jax_version()) < _WAITS_FOR_A_CONV_FROM:
+        if not self._had_room and _DIES_FROM <= release(frameworks.jax_version()) < _WAITS_FOR_A_CONV_FROM:
             self._had_room = not tight or attempt(cuda.cudnn_can_start, program.gpu) is not False
         self._had_cause |= program.may_use_cudnn
         if program.text:
@@ -61,7 +63,7 @@ class ConvGuard:
         return None
 
     def _would_die(self, program: Compilation) -> bool:
-        version = numbers(frameworks.jax_version())
+        version = release(frameworks.jax_version())
         if version < _DIES_FROM or (version < _WAITS_FOR_A_CONV_FROM and self._had_room):
             return False
         if self._had_cause and cuda.cudnn_has_run():  # alone, that may be PyTorch, whose handle is no use to JAX
@@ -77,13 +79,12 @@ class ConvGuard:
         return size(had) if had is not None and has is not None and has <= had else None
 
     def _readings(self, program: Compilation) -> Evidence:
+        from convmagic.session import gathering
         from convmagic.session.cells import Cells
-        from convmagic.session.gathering import read_kernel
 
-        cells = Cells(self._shell)
         stack = [Place(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe())]
-        convs = cells.with_user_places(stablehlo.convs_in_module(program.text))
-        return replace(read_kernel(cells, stack), convs=convs)
+        convs = Cells(self._shell).with_user_places(stablehlo.convs_in_module(program.text))
+        return replace(gathering.at_stack(self._shell, self._attempts(), stack), convs=convs)
 
 
 def _free_memory(ordinal: int) -> int | None:

@@ -7,9 +7,12 @@ from typing import Any
 
 from convmagic.logs.excerpt import fold_repeats
 from convmagic.model.report import Report
+from convmagic.model.status import Status
 from convmagic.notebook.live_memory import LiveMemory
+from convmagic.session.bug_report import bug_report
+from convmagic.session.front_end import CardAddress
 from convmagic.views.card import live_card
-from convmagic.views.fixes import Status, status_box
+from convmagic.views.fixes import status_box
 from convmagic.views.widget import CardWidget
 
 # A click waits in the queue behind a running cell. Were it obeyed an hour later, it would
@@ -24,12 +27,11 @@ class LiveCard:
         report: Report,
         is_busy: Callable[[], bool],
         on_click: Callable[[str], None],
-        bug_report: Callable[[], str],
-        twin_id: str = "",
+        twin_id: str,
         adopt: str | None = None,
     ) -> None:
         """`adopt` is the id of a widget from before a restart, whose browser half is still there."""
-        self._on_click, self._bug_report, self._log = on_click, bug_report, report.log
+        self._on_click, self._report, self._log = on_click, report, report.log
         self._token: tuple[str, float] | None = None
         self.answered = False
         state = {"card": live_card(report), "twin_id": twin_id}
@@ -41,7 +43,8 @@ class LiveCard:
             self.widget = CardWidget(comm=comm, phase="spent", **state)
         else:
             self.widget = CardWidget(**state)
-        self.memory = LiveMemory(shell, report.evidence, is_busy, lambda html: setattr(self.widget, "memory", html))
+        self._memory = LiveMemory(shell, report.evidence, is_busy, lambda html: setattr(self.widget, "memory", html))
+        self.address = CardAddress(self.widget.model_id, twin_id)
         self.widget.on_msg(self._receive)
 
     def bundle(self) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -49,14 +52,21 @@ class LiveCard:
         # The saved card above it says everything, so where widgets do not show, this shows nothing.
         return {**data, "text/plain": ""}, metadata
 
-    def show_status(self, status: Status, phase: str | None = None) -> None:
+    def tell(self, status: Status, spent: bool = False) -> None:
         with self.widget.hold_sync():
             self.widget.status = status_box(status)
-            self.widget.phase = phase or self.widget.phase
+            self.widget.phase = "spent" if spent else self.widget.phase
+
+    def arrays_changed(self) -> None:
+        self._memory.arrays_changed()
+
+    def restarting(self) -> None:
+        self._memory.stop()
+        self.widget.phase = "restarting"
 
     def close(self) -> None:
         """The browser then shows the saved card again."""
-        self.memory.stop()
+        self._memory.stop()
         self.widget.send({"type": "retire"})
         self.widget.layout.close()
         self.widget.close()
@@ -65,12 +75,12 @@ class LiveCard:
         self.answered = True
         kind = message.get("type")
         if kind == "watch":
-            self.memory.heard_from(str(message.get("view")), str(message.get("sight")))
+            self._memory.heard_from(str(message.get("view")), str(message.get("sight")))
             self.widget.send({"type": "heard"})
         elif kind == "hello":
             self.widget.send_state(["status", "phase"])
         elif kind == "bug-report":
-            self.widget.send({"type": "bug-report", "text": self._bug_report()})
+            self.widget.send({"type": "bug-report", "text": bug_report(self._report)})
         elif kind == "log":
             self.widget.send({"type": "log", "text": self._log})
         elif kind == "folded-log":

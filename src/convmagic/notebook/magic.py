@@ -1,80 +1,108 @@
 """The %convcheck magic."""
 
-import argparse
 import ast
 import inspect
 import json
 import re
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from typing import Any
 
+from IPython.core import magic_arguments
 from IPython.core.error import UsageError
 
-import convmagic
 from convmagic import diagnosis
 from convmagic.logs import files
-from convmagic.model.evidence import Evidence, from_json
+from convmagic.model.evidence import Evidence
 from convmagic.model.report import Report
-from convmagic.session import typed_call
+from convmagic.model.stored import from_json
+from convmagic.notebook.front_end import ShellFrontEnd
+from convmagic.notebook.outputs import Outputs
+from convmagic.planning import CallError
+from convmagic.session import checks
+from convmagic.session.bug_report import bug_report
 from convmagic.session.saved_logs import explain_pieces
+from convmagic.session.session import Session
 from convmagic.views.text import status_text
 
-if TYPE_CHECKING:
-    from convmagic.notebook.extension import Extension
-
-_RECORDINGS = Path(convmagic.__file__).with_name("recordings")
+_RECORDINGS = Path(__file__).parents[1] / "recordings"
 _USAGE = (
     "type %convcheck, %convcheck step(args), or one of --fix ID, --undo, --log FILE, --report; %convcheck? says more"
 )
-_WORD = re.compile(r""""([^"]*)"|'([^']*)'|(\S+)""")  # no escapes, so that Windows paths stay whole
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message}; {_USAGE}")
+@dataclass(frozen=True)
+class Convcheck:
+    shell: Any
+    session: Session
+    front_end: ShellFrontEnd
+    outputs: Outputs
+    env_at_start: Mapping[str, str] | None  # of JAX
+
+    def run(self, line: str, cell: str | None) -> None:
+        line = line.strip()
+        if line in ("-h", "--help"):
+            print(inspect.getdoc(self.shell.find_line_magic("convcheck")))
+        elif cell is None and (call := re.fullmatch(r"(?:--batch[ =]+(\S+)\s+)?([^-#].*)", line, re.S)):
+            self._check_call(call[2], call[1])
+        else:
+            self._run_options(re.sub(r"(?:^|\s)#.*", "", line).strip(), cell)
+
+    def _run_options(self, line: str, cell: str | None) -> None:
+        options = _parse(line)
+        if cell is not None and (not cell.strip() or line not in ("", "--report")):
+            raise UsageError("paste a log on the lines below %%convcheck; its only option is --report")
+        if options.fix or options.undo:
+            print(status_text(self.session.undo() if options.undo else self.session.apply(options.fix)))
+        elif not line and cell is None:
+            with self.front_end.progress() as progress:
+                self.session.show(checks.check_setup(self.shell, self.env_at_start, progress))
+        elif (report := _asked_for(options, cell) or self.session.last_report) is None:
+            raise UsageError("there is no report yet; run %convcheck or the failing cell first")
+        elif options.report:
+            print(bug_report(report))
+        else:
+            self.session.show(report)
+
+    def _check_call(self, text: str, batch_option: str | None) -> None:
+        interrupted = False
+        with self.front_end.progress() as progress:
+            try:
+                report = checks.check_call(self.shell, self.env_at_start, progress, text, batch_option)
+            except CallError as error:
+                raise UsageError(str(error)) from None
+            except checks.CheckInterrupt as interrupt:
+                report, interrupted = interrupt.known, True
+            if self.outputs.log and report.evidence.plan:
+                self.outputs.log.hand_to_card()  # what XLA says of the oversized plans is no news
+            self.session.show(report)
+        if interrupted:
+            raise KeyboardInterrupt  # anew, without the pages of frames in which it waited for XLA
 
 
-def run(extension: "Extension", line: str, cell: str | None) -> None:
-    line, desk = line.strip(), extension.desk
-    if line in ("-h", "--help"):
-        print(inspect.getdoc(extension.shell.find_line_magic("convcheck")))
-        return
-    call = re.fullmatch(r"(?:--batch[ =]+(\S+)\s+)?([^-#].*)", line, re.S)
-    if call and cell is None:
-        typed_call.check_call(extension, call[2], call[1])
-        return
-
-    parser = _Parser(add_help=False, allow_abbrev=False)
-    forms = parser.add_mutually_exclusive_group()
-    for option in ("--fix", "--log", "--example"):
-        forms.add_argument(option)
-    forms.add_argument("--undo", action="store_true")
-    parser.add_argument("--report", action="store_true")
-    words = ["".join(groups) for groups in _WORD.findall(re.sub(r"(?:^|\s)#.*", "", line))]
-    if any(word.startswith("--batch") for word in words):
+def _parse(line: str) -> Any:
+    if re.search(r"(?:^|\s)--batch", line):
         raise UsageError(
             "--batch goes before a call, as in %convcheck --batch images,labels:0 step(state, images, labels)"
         )
-    options = parser.parse_args(words)
-    if cell is not None and (not cell.strip() or set(words) - {"--report"}):
-        raise UsageError("paste a log on the lines below %%convcheck; its only option is --report")
-
-    if options.fix or options.undo:
-        print(status_text(desk.fixer.undo() if options.undo else desk.fixer.apply(options.fix)))
-    elif not words and cell is None:
-        typed_call.check_setup(extension)
-    elif (report := _asked_for(options, cell)) is None:
-        raise UsageError("there is no report yet; run %convcheck or the failing cell first")
-    elif options.report:
-        print(desk.bug_report(report))
-    else:
-        desk.show(report)
+    parser = magic_arguments.MagicArgumentParser()
+    parser.allow_abbrev = False
+    forms = parser.add_mutually_exclusive_group()
+    for option in ("--fix", "--log", "--example"):
+        # IPython keeps a word's quotes, and its backslashes, as Windows paths need.
+        forms.add_argument(option, type=lambda word: re.sub(r"""^(["'])(.*)\1$""", r"\2", word))
+    forms.add_argument("--undo", action="store_true")
+    parser.add_argument("--report", action="store_true")
+    try:
+        return parser.parse_argstring(line)
+    except (UsageError, ValueError) as error:
+        raise UsageError(f"{error}; {_USAGE}") from None
 
 
-def _asked_for(options: argparse.Namespace, cell: str | None) -> Report | None:
+def _asked_for(options: Any, cell: str | None) -> Report | None:
     if cell is not None:
-        report = convmagic.explain(cell)
+        report = explain_pieces([cell])
         if report.status == "ok" and _is_code(cell):  # "ok" would read as a passed check
             raise UsageError("that is code, and %%convcheck takes a log; to check a call, type %convcheck step(args)")
         return report
@@ -83,7 +111,7 @@ def _asked_for(options: argparse.Namespace, cell: str | None) -> Report | None:
             return explain_pieces(files.read_file(options.log))
         except files.LogError as error:
             raise UsageError(str(error)) from None
-    return convmagic.last_report() if options.example is None else _recording(options.example)
+    return None if options.example is None else _recording(options.example)
 
 
 def _is_code(text: str) -> bool:

@@ -3,17 +3,15 @@
 import atexit
 import contextlib
 import math
-import os
-import re
 import time
 from typing import Any
 
 from convmagic.logs.excerpt import CappedText, fold_repeats
 from convmagic.logs.records import RecordSplitter
+from convmagic.notebook.display import UpdatingDisplay
 from convmagic.notebook.stderr_file import StderrFile
 from convmagic.session.black_box import BlackBox
 
-_TROUBLE = r"taking a while|fallback algorithms|Difference at|Results mismatch|Results do not match"
 _UPDATE_INTERVAL = 0.5
 _LONGEST_LINE_TIME = 0.15  # a line that grows for longer, such as a row of dots, is not XLA's
 _SECONDS_A_CHARACTER = 5e-6  # each update resends the log, so a long one is sent less often
@@ -38,8 +36,13 @@ class XlaLog:
 
     @property
     def worth_reading(self) -> bool:
-        """A cheap test, so that harmless noise costs a cell nothing."""
-        return bool(self._text) and bool(re.search(_TROUBLE, str(self._text)))
+        """A cheap test, so that harmless noise costs a cell next to nothing."""
+        if not self._text:
+            return False
+        from convmagic.model.messages import Caution
+
+        text = str(self._text).lower()
+        return any(all(part in text for part in row.literals) for s in Caution.every() for row in s.messages)
 
     def end_cell(self) -> None:
         self.flush()
@@ -64,8 +67,7 @@ class XlaLog:
     def hand_to_card(self) -> None:
         """Empties the output, now that a card holds its text."""
         with self._file.lock:
-            if self._display_id:
-                self._send({"text/plain": "", "text/html": ""})
+            self._display.clear()
             self._begin()
 
     def close(self) -> None:
@@ -79,7 +81,7 @@ class XlaLog:
 
     def _begin(self) -> None:
         self._text = CappedText()
-        self._display_id: str | None = None
+        self._display = UpdatingDisplay(self._publisher)
         self._changed = False
         self._next_update = 0.0
 
@@ -118,10 +120,5 @@ class XlaLog:
         data = {"text/plain": text}
         with contextlib.suppress(Exception):  # the log must show, with or without its view
             data = {"text/plain": fold_repeats(text), "text/html": xla_output(text)}
-        self._send(data)
+        self._display.show(data)
         self._next_update = time.monotonic() + max(_UPDATE_INTERVAL, len(text) * _SECONDS_A_CHARACTER)
-
-    def _send(self, data: dict[str, str]) -> None:
-        update = self._display_id is not None
-        self._display_id = self._display_id or os.urandom(16).hex()
-        self._publisher.publish(data, metadata={}, transient={"display_id": self._display_id}, update=update)

@@ -1,1 +1,5 @@
-"""Checks before training: the set-up, a trial in a child process, and the plan of a call."""
+"""Traces a call without running it, and plans its memory and its batch."""
+
+
+class CallError(Exception):
+    """The call cannot be planned as it was typed. The message is one line for the user."""

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from convmagic.planning import CallError
 from convmagic.planning.jaxpr_convs import Found
 from convmagic.planning.tracing import Leaf
 
@@ -67,9 +68,9 @@ def _is_index(leaf: Leaf, examples: int) -> bool:
 
 
 def named(leaves: Sequence[Leaf], option: str, pmap: int | None) -> BatchAxis:
-    """From `NAME[,NAME…][:AXIS]`. Raises ValueError with what to type."""
+    """From `NAME[,NAME…][:AXIS]`. Raises CallError with what to type."""
     if option.isdecimal():
-        raise ValueError("--batch names the argument that holds the batch, as in --batch images; it takes no size")
+        raise CallError("--batch names the argument that holds the batch, as in --batch images; it takes no size")
     names, _, number = option.rpartition(":") if re.search(r":\d+$", option) else (option, "", "")
     by_device = any(leaf.struct.shape[:1] == (pmap,) for leaf in leaves if _is_called(leaf, names.partition(",")[0]))
     axis = int(number or by_device)
@@ -78,12 +79,12 @@ def named(leaves: Sequence[Leaf], option: str, pmap: int | None) -> BatchAxis:
         matching = [i for i, leaf in enumerate(leaves) if _is_called(leaf, name) and len(leaf.struct.shape) > axis]
         if not matching:
             known = ", ".join(dict.fromkeys(leaf.argument for leaf in leaves))
-            raise ValueError(
+            raise CallError(
                 f"{name} is no array or pytree with an axis {axis}; type --batch NAME:AXIS with one of {known}"
             )
         chosen += matching
     if len({leaves[i].struct.shape[axis] for i in chosen}) > 1:
-        raise ValueError(f"the arrays of {names} differ in length on axis {axis}; give --batch those that hold it")
+        raise CallError(f"the arrays of {names} differ in length on axis {axis}; give --batch those that hold it")
     return _axis(leaves, chosen, axis, pmap)
 
 

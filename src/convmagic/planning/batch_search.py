@@ -8,7 +8,7 @@ from convmagic.model.evidence import Batch
 from convmagic.planning import memory_plan
 from convmagic.planning.batch_axis import BatchAxis
 from convmagic.planning.memory_need import Need, Planner
-from convmagic.planning.recomputation import Stretch, stretch
+from convmagic.planning.recomputation import RecomputingBatch, largest_with_recomputing
 from convmagic.planning.tracing import Call, Trace, describe_error
 
 _MOST = 2**20
@@ -46,8 +46,8 @@ class BatchSearch:
             fixed, plans = self._fixed(own), {self._own_count: own}
             needs |= {0: fixed, self._own_count: own.total}
             planned()
-            if found := self._stretch(plans, fixed):
-                return replace(batch, largest=self._examples(found.largest), note=self._stretch_note(found))
+            if found := self._with_recomputing(plans, fixed):
+                return replace(batch, largest=self._examples(found.largest), note=self._recomputing_note(found))
             needs |= {count: need.total for count, need in plans.items()}
             count = largest(self._need_at, needs, self.available)
             if count == 0 and 1 not in needs:
@@ -68,16 +68,16 @@ class BatchSearch:
         copies = max(memory_plan.donation_saving(own.unit) - batch, 0)
         return own.arguments + (copies - batch) // self.planner.mapped
 
-    def _stretch(self, plans: dict[int, Need], fixed: int) -> Stretch | None:
+    def _with_recomputing(self, plans: dict[int, Need], fixed: int) -> RecomputingBatch | None:
         def array_at(count: int) -> int:
             return memory_plan.largest_array(self._trace_at(count).jaxpr, self.planner.shards)
 
         beyond_search = self._own_count * self.available > _MOST * (plans[self._own_count].planned - fixed)
         if beyond_search or not self.planner.has_whole_pool:
             return None
-        return stretch(self._plan_at, array_at, plans, fixed, self.available)
+        return largest_with_recomputing(self._plan_at, array_at, plans, fixed, self.available)
 
-    def _stretch_note(self, found: Stretch) -> str:
+    def _recomputing_note(self, found: RecomputingBatch) -> str:
         note = f"Above about {self._examples(found.without_recomputing):,}, XLA may recompute activations to fit. "
         note += "That is slower, and leaves little room for other arrays."
         return " ".join(filter(None, [note, self._note(found.largest, False)]))

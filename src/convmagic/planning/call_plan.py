@@ -1,4 +1,4 @@
-"""Checks one call without running it."""
+"""Plans one call without running it."""
 
 import re
 from collections.abc import Callable
@@ -6,16 +6,16 @@ from dataclasses import replace
 
 import jax
 
-from convmagic.diagnosis.causes.unsupported_conv import obstacle
 from convmagic.logs.matching import failing_first
 from convmagic.logs.reader import read_log
+from convmagic.model.conv_limits import why_unsupported
 from convmagic.model.evidence import Batch, Evidence, Plan, Share
 from convmagic.model.gpu_memory import gpu_memory, once_started
-from convmagic.planning import batch_axis, memory_plan
+from convmagic.model.messages import DriverFull, Unsupported
+from convmagic.planning import CallError, batch_axis, memory_plan
 from convmagic.planning.batch_axis import BatchAxis
 from convmagic.planning.batch_search import BatchSearch
 from convmagic.planning.memory_need import Planner
-from convmagic.planning.only_jax import NotJaxError
 from convmagic.planning.subprograms import inner
 from convmagic.planning.tracing import Call, Trace, describe_error
 
@@ -24,7 +24,7 @@ _WHOLE_POOL = 0.98
 _NO_AXIS = "No batch axis that the convs depend on was found. Name it with --batch NAME:AXIS."
 
 
-def check_call(
+def plan_call(
     call: Call,
     text: str,
     batch_option: str | None,
@@ -34,11 +34,11 @@ def check_call(
 ) -> Evidence:
     """Each plan takes a compilation, so `so_far` is given what is known before it.
 
-    Raises ValueError for a bad `batch_option`, and whatever the call raises while it is traced.
+    Raises CallError for a bad `batch_option`, and whatever the call raises while it is traced.
     """
     platform, trace = jax.default_backend(), call.trace()
     if not inner(trace.jaxpr).eqns and not trace.stopped_at:
-        raise NotJaxError("only JAX calls can be checked, and this one's Python ran without a JAX operation")
+        raise CallError("only JAX calls can be checked, and this one's Python ran without a JAX operation")
     mapped = memory_plan.pmap_devices(trace)
     pmap = mapped if mapped > 1 or "pmap" in type(call.function).__name__.lower() else None
     if batch_option:
@@ -47,7 +47,7 @@ def check_call(
         axis = batch_axis.infer(call.leaves, trace.convs, pmap)
 
     evidence = read()  # only now has JAX started and read its settings
-    convs = [replace(item.conv, failed=bool(obstacle(item.conv, evidence))) for item in trace.convs]
+    convs = [replace(item.conv, failed=bool(why_unsupported(item.conv, evidence))) for item in trace.convs]
     evidence = replace(evidence, convs=failing_first(convs))
     plan = Plan(text, platform, shares=_shares(call, axis, mapped), activations=_activations(evidence))
     if trace.stopped_at:
@@ -71,7 +71,7 @@ def check_call(
         plan = _with_caveat(plan, f"There is no memory plan ({describe_error(error)}).")
         # Only the compiler knows what this version fuses, and whether cuDNN can start.
         said = read_log("", str(error)).signals
-        evidence = replace(evidence, signals=tuple(s for s in said if s.kind in ("unsupported", "driver-full")))
+        evidence = replace(evidence, signals=tuple(s for s in said if s.means(Unsupported, DriverFull)))
     return replace(evidence, plan=plan)
 
 

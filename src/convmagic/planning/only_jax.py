@@ -5,11 +5,9 @@ import sys
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
+from convmagic.planning import CallError
+
 _KERAS_LOOPS = ("fit", "evaluate", "predict", "train_on_batch", "test_on_batch", "predict_on_batch")
-
-
-class NotJaxError(Exception):
-    """The message is one line for the user."""
 
 
 @contextlib.contextmanager
@@ -19,7 +17,7 @@ def only_jax(function: Any) -> Iterator[None]:
 
 
 def _refuse(name: str) -> NoReturn:
-    raise NotJaxError(f"only JAX calls can be checked, and this one uses {name}; type one on JAX or NumPy arrays")
+    raise CallError(f"only JAX calls can be checked, and this one uses {name}; type one on JAX or NumPy arrays")
 
 
 def _without_torch() -> Any:

@@ -13,16 +13,14 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from convmagic.probes import references
+
 _LONGEST_COPY = 1_000_000
 _MOST_CHILDREN = 200
 _MOST_OBJECTS = 50_000
 _MOST_OBJECTS_A_VALUE = 2_000
-_PLAIN = (type, str, bytes, int, float, types.NoneType, types.CodeType, types.BuiltinFunctionType)
 # Their objects hold none of the user's training state, and lead to a great many others.
-_OPAQUE_PACKAGES = {
-    *("IPython", "ipykernel", "ipywidgets", "traitlets", "logging", "threading", "convmagic", "google"),
-    *("jax", "jaxlib", "numpy", "pandas", "matplotlib", "torch", "tensorflow"),
-}
+_LIBRARIES = ("threading", "jax", "jaxlib", "numpy", "pandas", "matplotlib", "torch", "tensorflow")
 
 
 @contextlib.contextmanager
@@ -49,22 +47,10 @@ def _variables(namespace: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in namespace.items() if name[:1] != "_" and name not in ("In", "Out")}
 
 
-def _reachable(roots: list[Any], limit: int, seen: set[int], through_code: bool = True) -> Iterator[Any]:
-    """Follows the garbage collector's references, so none of the user's code runs."""
-    queue = list(roots)
-    for value in queue:
-        kind = type(value)
-        if id(value) in seen or issubclass(kind, _PLAIN):
-            continue
-        seen.add(id(value))
-        yield value
-        if len(queue) < limit and not _is_opaque(kind):
-            queue += itertools.islice(_children(value, through_code), _MOST_CHILDREN)
-
-
-def _is_opaque(kind: type) -> bool:
-    module = getattr(kind, "__module__", None)  # an extension's type may have none
-    return module is None or str(module).partition(".")[0] in _OPAQUE_PACKAGES
+def _reachable(roots: list[Any], most: int, seen: set[int], through_code: bool = True) -> Iterator[Any]:
+    return references.reachable(
+        roots, lambda v: itertools.islice(_children(v, through_code), _MOST_CHILDREN), seen, most
+    )
 
 
 def _children(value: Any, through_code: bool) -> Iterable[Any]:
@@ -73,16 +59,19 @@ def _children(value: Any, through_code: bool) -> Iterable[Any]:
         return [*(value.__closure__ or ()), sys.modules.get(value.__module__)] if through_code else ()
     if issubclass(kind, types.ModuleType):
         return _variables(vars(value)).values() if through_code and _is_users(value) else ()
-    if kind in (list, tuple):
-        return value  # type: ignore[no-any-return]
+    inside = () if references.is_opaque(kind, _LIBRARIES) else references.referents(value)
     # A frame leads to every module; a generator's own variables are among its referents.
-    return (child for child in gc.get_referents(value) if type(child) is not dict or "__name__" not in child)
+    return (child for child in inside if kind in (list, tuple) or type(child) is not dict or "__name__" not in child)
 
 
 def _is_users(module: types.ModuleType) -> bool:
     file = vars(module).get("__file__")
     name = str(vars(module).get("__name__")).partition(".")[0]
-    return bool(file) and "-packages" not in str(file) and name not in {*sys.stdlib_module_names, *_OPAQUE_PACKAGES}
+    return (
+        bool(file)
+        and "-packages" not in str(file)
+        and name not in (*sys.stdlib_module_names, *_LIBRARIES, *references.SHELL_PACKAGES)
+    )
 
 
 def _ways_back(value: Any, always: bool = False) -> Iterator[Callable[[], None]]:
@@ -91,7 +80,7 @@ def _ways_back(value: Any, always: bool = False) -> Iterator[Callable[[], None]]
     if issubclass(kind, types.ModuleType):
         if _is_users(value):
             yield _variables_kept(vars(value))
-    elif not _is_opaque(kind) and kind is not types.FunctionType:
+    elif not references.is_opaque(kind, _LIBRARIES) and kind is not types.FunctionType:
         if issubclass(kind, list | deque | dict) and len(value) <= _LONGEST_COPY:
             yield _contents_kept(value, always)
         with contextlib.suppress(AttributeError, TypeError):
@@ -129,7 +118,7 @@ def _slot_kept(owner: Any, slot: Any, always: bool) -> Callable[[], None]:
 
 
 def _variables_kept(variables: dict[str, Any]) -> Callable[[], None]:
-    """Writes only the names that tracing spoiled. Other threads' changes stay."""
+    """Writes only the names in which tracing left a tracer. Other threads' changes stay."""
     before = dict(variables)
 
     def restore() -> None:

@@ -22,18 +22,18 @@ _MOST_ROUNDS = 4
 
 
 @dataclass(frozen=True)
-class Stretch:
+class RecomputingBatch:
     largest: int
     without_recomputing: int
 
 
-def stretch(
+def largest_with_recomputing(
     plan_at: Callable[[int], Need],
     array_at: Callable[[int], int],
     plans: dict[int, Need],
     fixed: int,
     available: int,
-) -> Stretch | None:
+) -> RecomputingBatch | None:
     """`plans` holds the call's own plan, and gains those in which nothing is recomputed.
 
     `array_at` gives the largest array's bytes, and `fixed` is the part of a plan that does not grow with the batch.
@@ -74,7 +74,7 @@ def stretch(
             plans[probe] = need
         else:  # the growth differs a little with its basis
             near = count < own_count <= count * PLAN_MARGIN and own.planned <= available
-            return Stretch(own_count if near else count, plain)
+            return RecomputingBatch(own_count if near else count, plain)
     return None
 
 

@@ -60,7 +60,7 @@ class Call:
     kwargs: dict[str, Any]
     namespace: dict[str, Any]
     leaves: list[Leaf] = field(init=False, default_factory=list)
-    spoiled: list[str] = field(init=False, default_factory=list)  # variables that could not be put back
+    with_tracers: list[str] = field(init=False, default_factory=list)  # variables that could not be put back
 
     def __post_init__(self) -> None:
         kinds = nnx_types()
@@ -131,8 +131,8 @@ class Call:
 
         with state_kept(self.namespace, [self.function, *self.args.values(), *self.kwargs.values()]):
             jaxpr = jax.make_jaxpr(body)(*structs)
-        if shapes is None:  # a later trace can end a spoiled generator, which then shows no tracer
-            self.spoiled = attempt(names_with_tracers, self.namespace) or []
+        if shapes is None:  # a later trace can end a generator that holds one, which then shows no tracer
+            self.with_tracers = attempt(names_with_tracers, self.namespace) or []
         return Trace(jaxpr, structs, next(iter(stopped_at), None), [leaf.name for leaf in self.leaves])
 
 

@@ -1,1 +1,3 @@
-"""The only readers of NVML, JAX, PyTorch and the operating system. None of them starts GPU work."""
+"""The only readers of NVML, JAX, PyTorch and the operating system."""
+
+DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg")  # the second is WSL's

@@ -1,11 +1,8 @@
 """Finds which of the notebook's names keep arrays alive.
 
-The walk follows the garbage collector's references, so it runs none of the user's code,
-and it never reads an array's contents: on a failed array that aborts the process.
+It never reads an array's contents: on a failed array that aborts the process.
 """
 
-import gc
-import itertools
 import math
 import sys
 import time
@@ -14,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
 from convmagic.model.evidence import Holder
-from convmagic.probes import exceptions
+from convmagic.probes import exceptions, references
 from convmagic.probes.attempts import attempt
 from convmagic.probes.program import same_size
 
@@ -22,9 +19,7 @@ _TIME_LIMIT = 0.12
 _MOST_HOLDERS = 8
 _MOST_OBJECTS_A_NAME = 20_000
 _WORTH_NAMING = 2**16
-_OPAQUE = (type, types.ModuleType, types.FunctionType, types.FrameType, types.TracebackType, str, int, float)
-# These lead to the shell, and from there to every variable.
-_OPAQUE_PACKAGES = {"IPython", "ipykernel", "ipywidgets", "traitlets", "logging", "convmagic", "google"}
+_CODE = (types.ModuleType, types.FunctionType, types.FrameType, types.TracebackType)
 
 Kind = Literal["variable", "output", "traceback", "earlier-traceback"]
 
@@ -52,7 +47,7 @@ def find_holders(
     return tuple(sorted(holders, key=lambda holder: -holder.bytes)[:_MOST_HOLDERS])
 
 
-def find_spoiled(shell: Any) -> tuple[str, ...]:
+def find_failed_results(shell: Any) -> tuple[str, ...]:
     """The variables that hold results of a computation that failed after it had returned them."""
     roots = [(name, value) for name, kind, value in _roots(shell, None, None) if kind == "variable"]
     until, seen = time.monotonic() + _TIME_LIMIT / 2, {id(shell.user_ns), id(shell.user_ns_hidden)}
@@ -91,27 +86,15 @@ def _locals(error: BaseException | None) -> list[Any]:
 
 def _arrays_in(root: Any, seen: set[int], until: float) -> Iterator[Any]:
     array_types = _array_types()
-    queue = [root]
-    for count, value in enumerate(queue):
-        if count > _MOST_OBJECTS_A_NAME or (count % 256 == 255 and time.monotonic() > until):
-            return
+
+    def children(value: Any) -> Iterable[Any]:
         kind = type(value)
-        if issubclass(kind, _OPAQUE) or id(value) in seen:
-            continue
-        seen.add(id(value))
-        if issubclass(kind, array_types):
-            yield value
-        elif (
-            len(queue) < _MOST_OBJECTS_A_NAME
-            and str(getattr(kind, "__module__", "")).partition(".")[0] not in _OPAQUE_PACKAGES
-        ):
-            queue += itertools.islice(_children(value), _MOST_OBJECTS_A_NAME)
+        return (
+            () if issubclass(kind, _CODE + array_types) or references.is_opaque(kind) else references.referents(value)
+        )
 
-
-def _children(value: Any) -> Iterable[Any]:
-    if type(value) in (list, tuple):
-        return value  # type: ignore[no-any-return]
-    return value.values() if type(value) is dict else gc.get_referents(value)
+    found = references.reachable([root], children, seen, _MOST_OBJECTS_A_NAME, until)
+    return (value for value in found if issubclass(type(value), array_types))
 
 
 def _array_types() -> tuple[type, ...]:

@@ -3,27 +3,38 @@
 import re
 import traceback
 from types import FrameType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
+
+from convmagic.model.messages import GpuError, Jax, PyTorch, Reading
+from convmagic.model.signs import Fault, Library, Sign
 
 if TYPE_CHECKING:
     from convmagic.model.evidence import Framework
 
 _XLA_ERRORS = {"XlaRuntimeError", "JaxRuntimeError"}
-# JAX's fast path raises the same text as a ValueError, and a failed start is a RuntimeError.
-_XLA_TEXT = (
+# JAX's fast path raises XLA's text, which begins with a status, as a ValueError.
+_STATUS = (
     r"(?:RESOURCE_EXHAUSTED|INTERNAL|UNKNOWN|NOT_FOUND|UNIMPLEMENTED|FAILED_PRECONDITION|INVALID_ARGUMENT"
-    r"|UNAVAILABLE|ABORTED): |Unable to initialize backend '(?:cuda|gpu)'|Backend '(?:cuda|gpu)' failed"
-    r"|Unable to use CUDA because"
-)
-_TORCH_TEXT = (
-    r"CUDA out of memory\. Tried|c?C?uDNN (?:error: |version incompat)|CUDA error: (?:out of memory|CUBLAS|no kernel)"
-    r"|Unable to find a valid cuDNN|(?:GET|FIND) was unable to find|Unrecognized CachingAllocator"
-    r"|\[enforce fail at alloc_cpu"
+    r"|UNAVAILABLE|ABORTED): "
 )
 # PyTorch raises a worker's error again, with the worker's traceback before its message.
-_FROM_WORKER = r"(?:Caught \w+ in (?:DataLoader worker|replica|pin memory)(?s:.*)\n[\w.]+: )?"
+_FROM_WORKER = r"\ACaught \w+ in (?:DataLoader worker|replica|pin memory)(?s:.*)\n[\w.]+: "
 _HOST_CALLBACK = r"CpuCallback error|error calling callback|Traceback \(most recent call last\)"
 _GPU_WORDS = r"(?i)cuda|cudnn|cublas|cusolver|cufft|nccl|\bptx|\bgpu"
+
+
+class Failure(NamedTuple):
+    error: BaseException
+    link: BaseException  # the framework's own exception, in the chain of `error`
+    framework: "Framework"
+
+    @property
+    def line(self) -> str:
+        from convmagic.logs.signals import quote
+
+        lines = str(self.link)[:1000].splitlines() or [""]
+        # Some messages have only their status on the first line.
+        return quote(f"{type(self.link).__name__}: {''.join(lines[: 1 if len(lines[0]) > 30 else 2])}")
 
 
 def chain(error: BaseException | None) -> list[BaseException]:
@@ -35,10 +46,11 @@ def chain(error: BaseException | None) -> list[BaseException]:
     return links
 
 
-def find_failure(error: BaseException | None) -> "tuple[BaseException, Framework] | None":
-    if not isinstance(error, Exception):
-        return None
-    return next(((link, framework) for link in chain(error) if (framework := _framework(link))), None)
+def find_failure(error: BaseException) -> Failure | None:
+    for link in chain(error) if isinstance(error, Exception) else ():
+        if (framework := _raiser(link)) and _is_ours(link, framework):
+            return Failure(error, link, framework)
+    return None
 
 
 def frames(error: BaseException | None) -> list[tuple[FrameType, int]]:
@@ -46,21 +58,42 @@ def frames(error: BaseException | None) -> list[tuple[FrameType, int]]:
     return [entry for link in chain(error) for entry in traceback.walk_tb(link.__traceback__)]
 
 
-def _framework(error: BaseException) -> "Framework | None":
-    bases = type(error).__mro__
-    is_xla = any(base.__name__ in _XLA_ERRORS for base in bases)
-    is_tensorflow = any(base.__name__ == "OpError" and base.__module__.startswith("tensorflow") for base in bases)
-    is_plain = type(error) in (ValueError, RuntimeError) or str(type(error).__module__).startswith("torch")
-    if not (is_xla or is_tensorflow or is_plain):
+def _raiser(error: BaseException) -> "Framework | None":
+    """JAX and PyTorch also raise plain exceptions. A user's own may quote them, but does not begin as they do."""
+    if _is_xla(error):
+        return "jax"
+    if any(base.__name__ == "OpError" and base.__module__.startswith("tensorflow") for base in type(error).__mro__):
+        return "tensorflow"
+    if type(error) not in (ValueError, RuntimeError, AssertionError) and not str(type(error).__module__).startswith(
+        "torch"
+    ):
         return None
+    modules = [str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_tb(error.__traceback__)]
+    package = modules[-1].partition(".")[0] if modules and type(error) is not ValueError else None
     message = str(error)
-    if is_plain and re.match(f"{_FROM_WORKER}(?:{_TORCH_TEXT})", message):
+    if package == "torch" or _begins_as(PyTorch, re.sub(_FROM_WORKER, "", message)):
         return "torch"
-    if not is_tensorflow and (not (is_xla or re.match(_XLA_TEXT, message)) or re.search(_HOST_CALLBACK, message[:300])):
-        return None
+    return "jax" if package == "jax" or re.match(_STATUS, message) or _begins_as(Jax, message) else None
+
+
+def _begins_as(library: Library, message: str) -> bool:
+    openings = (row.literals[0] for sign in Fault.every() for row in sign.messages if row.library is library)
+    return message[:200].lower().startswith(tuple(filter(None, openings)))
+
+
+def _is_ours(error: BaseException, framework: "Framework") -> bool:
     from convmagic.logs.reader import read_log
 
-    known = any(signal.kind != "reading" for signal in read_log("", message[:100_000]).signals)
-    if is_tensorflow:
-        return "tensorflow" if known or type(error).__name__ == "ResourceExhaustedError" else None
-    return "jax" if known or (is_xla and re.search(_GPU_WORDS, message)) else None
+    message = str(error)
+    if framework == "jax" and re.search(_HOST_CALLBACK, message[:300]):
+        return False
+    signs: set[Sign] = {s.sign for s in read_log("", message[:100_000]).signals if not s.means(Reading)}
+    if framework == "torch":
+        return bool(signs - {GpuError.KERNEL})
+    if framework == "tensorflow":
+        return bool(signs) or type(error).__name__ == "ResourceExhaustedError"
+    return bool(signs or (_is_xla(error) and re.search(_GPU_WORDS, message)))
+
+
+def _is_xla(error: BaseException) -> bool:
+    return any(base.__name__ in _XLA_ERRORS for base in type(error).__mro__)

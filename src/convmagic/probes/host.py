@@ -1,8 +1,9 @@
 """This machine's RAM, within any limit that a container or a job scheduler sets."""
 
-import os
 import re
 from pathlib import Path
+
+import psutil
 
 from convmagic.model.evidence import Host
 from convmagic.probes.attempts import attempt
@@ -14,18 +15,13 @@ _HIERARCHIES = (("0::", "", "memory.max"), (r"\d+:(?:\w+,)*memory(?:,\w+)*:", "m
 
 
 def read_host() -> Host:
-    total = attempt(lambda: os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    available = attempt(_kibibytes, "/proc/meminfo", "MemAvailable")
+    memory = attempt(psutil.virtual_memory)
+    total, available = (memory.total, memory.available) if memory else (None, None)
     # A job's steps share its limit, so the least room need not be under the lowest one.
     if total and (limits := [(limit, used) for limit, used in attempt(_cgroup_limits) or () if limit < total]):
         room = min(max(limit - used, 0) for limit, used in limits)
         total, available = min(limit for limit, _ in limits), room if available is None else min(room, available)
-    return Host(total, available, attempt(_kibibytes, "/proc/self/status", "VmRSS"))
-
-
-def _kibibytes(path: str, key: str) -> int | None:
-    found = re.search(rf"^{key}:\s*(\d+) kB", Path(path).read_text(), re.M)
-    return int(found[1]) * 1024 if found else None
+    return Host(total, available, attempt(lambda: psutil.Process().memory_info().rss))
 
 
 def _cgroup_limits() -> list[tuple[int, int]]:

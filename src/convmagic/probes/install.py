@@ -7,9 +7,11 @@ from collections.abc import Iterable, Mapping
 from importlib import metadata
 from pathlib import Path
 
+from packaging.requirements import Requirement
+
 from convmagic.model import settings
 from convmagic.model.evidence import CudnnCopy, Install
-from convmagic.model.units import numbers
+from convmagic.model.units import release
 from convmagic.probes import cuda, frameworks, nvml
 from convmagic.probes.attempts import attempt
 
@@ -46,6 +48,7 @@ def read_install(env_at_start: Mapping[str, str] | None = None) -> Install:
         cudnn_loaded=loaded_cudnn(attempt(Path("/proc/self/maps").read_text) or ""),
         driver=driver.version,
         driver_error=driver.error,
+        driver_mismatched=driver.mismatched,
         gpu_count=driver.gpu_count,
         backends=backends,
         fixed=variables_already_read(),
@@ -75,16 +78,15 @@ def loaded_cudnn(maps: str) -> tuple[CudnnCopy, ...]:
 
 
 def _requirement(package: str, needs: str, operator: str) -> str | None:
-    for line in attempt(metadata.requires, package) or ():
-        if line.startswith(needs) and (version := re.search(rf"{operator} ?([\d.]+)", line.partition(";")[0])):
-            return version[1]
-    return None
+    listed = filter(None, (attempt(Requirement, line) for line in attempt(metadata.requires, package) or ()))
+    bounds = (bound for requirement in listed if requirement.name.startswith(needs) for bound in requirement.specifier)
+    return next((bound.version for bound in bounds if bound.operator == operator), None)
 
 
 def _cudnn_copies(plugins: list[str]) -> tuple[CudnnCopy, ...]:
     """pip's comes first: the plugin's RPATH names the copy beside it, and later versions preload any on sys.path."""
     roots = [entry for entry in sys.path if entry]
-    if plugins and numbers(metadata.version(plugins[0])) < _FIRST_TO_PRELOAD:
+    if plugins and release(metadata.version(plugins[0])) < _FIRST_TO_PRELOAD:
         roots = [str(metadata.distribution(plugins[0]).locate_file(""))]
     folders = [os.path.join(root, "nvidia/cudnn/lib") for root in roots]
     folders += [*_library_path(), os.path.join(sys.prefix, "lib"), *_SYSTEM_FOLDERS]

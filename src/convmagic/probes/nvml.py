@@ -13,6 +13,7 @@ from convmagic.probes.time_limit import in_thread
 T = TypeVar("T")
 
 _TIME_LIMIT = 2.0
+_VERSION_MISMATCH = 18  # NVML_ERROR_LIB_RM_VERSION_MISMATCH
 _stuck: "Future[Any] | None" = None
 _started = False
 
@@ -21,6 +22,7 @@ class Driver(NamedTuple):
     version: str | None = None
     gpu_count: int = 0
     error: str | None = None
+    mismatched: bool = False
 
 
 def read_gpus() -> list[Gpu]:
@@ -45,7 +47,7 @@ def read_driver() -> Driver:
             nvml = _nvml()
             return Driver(attempt(lambda: nvml.nvmlSystemGetDriverVersion()), nvml.nvmlDeviceGetCount())
         except Exception as error:
-            return Driver(error=str(error))
+            return Driver(error=str(error), mismatched=getattr(error, "value", None) == _VERSION_MISMATCH)
 
     return _in_time(read) or Driver(error="no answer")
 

@@ -25,6 +25,13 @@ class Run:
     facts: dict[str, Any]
     log: str
 
+    @property
+    def cudnn_built(self) -> str | None:
+        """91002 is 9.10.2, and 8902 is 8.9.2."""
+        version = self.facts.get("cudnn_built") or 0
+        major, rest = divmod(version, 10_000 if version >= 90_000 else 1000)
+        return f"{major}.{rest // 100}.{rest % 100}" if version else None
+
 
 def run_trial(gpus: tuple[Gpu, ...]) -> tuple[Trial, Run | None]:
     skip = _reason_to_skip(gpus)

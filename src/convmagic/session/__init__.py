@@ -1,5 +1,7 @@
-"""Applying a fix: in the running kernel, or by restarting it."""
+"""A kernel's state, and all that reads or changes the kernel: gathering evidence, and applying fixes."""
 
 # Set only between convmagic's restart and the new kernel's loading of the extension.
 HANDOVER_VARIABLE = "CONVMAGIC_HANDOVER"
 VSCODE_VARIABLE = "CONVMAGIC_VSCODE"
+
+SESSION_ATTRIBUTE = "_convmagic_session"  # of the shell

@@ -17,14 +17,22 @@ import tempfile
 import time
 import weakref
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from convmagic.notebook.remains import Remains
+from typing import Any, NamedTuple
 
 VERSION = 1
+_LAST_WORDS = 2**16
 _KEPT_FOR = 7 * 86400
 _FATAL_SIGNALS = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL)
+
+
+class Remains(NamedTuple):
+    """What a dead kernel's box holds."""
+
+    words: str  # what came on standard error after the last cell that ended
+    stacks: str
+    silence: float  # seconds from the last words to the stacks
+    readings: dict[str, Any] | None
+    heard_signals: bool  # if so, no stacks means no crash
 
 
 class _StackFile:
@@ -67,15 +75,13 @@ class BlackBox:
             os.ftruncate(self._file, 0)
             os.write(self._file, json.dumps(self._state).encode() + b"\n")
 
-    def take_remains(self) -> "Remains | None":
+    def take_remains(self) -> Remains | None:
         """Those of this notebook's previous kernel, once."""
         earlier, self._earlier = self._earlier, []
         if not earlier:
             return None
-        from convmagic.notebook import remains
-
         try:
-            return remains.read(earlier[-1])
+            return _read(earlier[-1])
         except (OSError, ValueError):
             return None
         finally:
@@ -147,3 +153,16 @@ def _delete(path: Path) -> None:
     for suffix in (".log", ".box"):
         with contextlib.suppress(OSError):
             path.with_suffix(suffix).unlink()
+
+
+def _read(path: Path) -> Remains:
+    text = path.read_text(errors="replace")
+    line, _, stacks = text.partition("\n") if text.startswith("{") else ("{}", "", text)
+    state = json.loads(line)
+    state = state if state.get("version") == VERSION else {}
+    log = path.with_suffix(".log")
+    status, survived = log.stat(), state.get("survived", 0)
+    with log.open("rb") as file:
+        file.seek(max(status.st_size - _LAST_WORDS, survived))
+        words = file.read().decode(errors="replace")
+    return Remains(words, stacks, path.stat().st_mtime - status.st_mtime, state.get("readings"), not state.get("deaf"))

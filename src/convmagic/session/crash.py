@@ -8,13 +8,15 @@ from convmagic import diagnosis
 from convmagic.logs import matching
 from convmagic.logs.reader import read_log
 from convmagic.model import settings
-from convmagic.model.evidence import Evidence, Gpu, Signal, from_json
+from convmagic.model.evidence import Evidence, Gpu, Signal
 from convmagic.model.gpu_memory import LIBRARIES
+from convmagic.model.messages import LibraryFailed
 from convmagic.model.report import Report
+from convmagic.model.stored import from_json
 from convmagic.model.units import size
-from convmagic.notebook.remains import Remains
 from convmagic.probes import gpus, install
 from convmagic.probes.attempts import attempt
+from convmagic.session.black_box import Remains
 
 _SIGNAL = "Fatal Python error"
 _FATAL = re.compile(r"^(?:F\d{4} [\d:.]+ |[\d-]+ [\d:.]+: F |LLVM ERROR|terminate called)", re.M)
@@ -51,7 +53,7 @@ def explain(remains: Remains) -> Report | None:
     signals = said.signals
     if not signals and program and free is not None and free < LIBRARIES:
         seen = f"The kernel died without a word while it compiled a conv, with {size(free)} free."
-        signals = (Signal("library-failed", seen, about="observed"),)
+        signals = (Signal(LibraryFailed.SILENT_DEATH, seen),)
     now = attempt(gpus.read_gpus) or () if known.gpus else ()
     evidence = replace(
         known,

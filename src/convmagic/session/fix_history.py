@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass, field, replace
 
 from convmagic.model.evidence import Attempt
+from convmagic.model.fix import Env
 from convmagic.model.settings import is_misspelt
 
 
@@ -12,13 +13,13 @@ class Applied:
     fix: str
     title: str
     cause: str
-    env: dict[str, str | None] = field(default_factory=dict)
-    previous_env: dict[str, str | None] = field(default_factory=dict)
+    env: Env = field(default_factory=dict)
+    previous_env: Env = field(default_factory=dict)
     failed_cell: str | None = None  # the source of the cell that it is meant to cure
     cured: bool = False
 
 
-class Ledger:
+class FixHistory:
     def __init__(self) -> None:
         self.entries: list[Applied] = []
 
@@ -26,11 +27,11 @@ class Ledger:
     def undoable(self) -> Applied | None:
         return next((entry for entry in reversed(self.entries) if entry.env), None)
 
-    def settings(self) -> dict[str, str | None]:
+    def settings(self) -> Env:
         """What the fixes so far have set."""
         return {name: value for entry in self.entries for name, value in entry.env.items()}
 
-    def overwritten(self) -> dict[str, str | None]:
+    def overwritten(self) -> Env:
         changed = {name: value for name, value in self.settings().items() if os.environ.get(name) != value}
         return {name: value for name, value in changed.items() if not is_misspelt(name)}
 
@@ -52,6 +53,3 @@ class Ledger:
             return False
         self.entries = [replace(entry, cured=True) for entry in self.entries]
         return True
-
-
-ledger = Ledger()

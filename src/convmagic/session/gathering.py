@@ -1,51 +1,51 @@
-"""Gathers the Evidence for an exception in this kernel."""
+"""Turns the probes' readings of this process into Evidence."""
 
-import itertools
 import os
+import sys
 import traceback
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
-from convmagic import diagnosis
 from convmagic.logs import matching
 from convmagic.logs.excerpt import CappedText
 from convmagic.logs.reader import read_log
-from convmagic.logs.signals import quote
 from convmagic.model import settings
-from convmagic.model.evidence import Evidence, Framework, Place
-from convmagic.model.report import Report
-from convmagic.probes import arrays, exceptions, frameworks, gpus, host, install, program, torch_convs
+from convmagic.model.evidence import Attempt, Evidence, Place, Trial
+from convmagic.model.messages import DriverFull, HostFull, PoolFull, Reading, Unsupported
+from convmagic.model.signs import Caution
+from convmagic.probes import arrays, exceptions, frameworks, gpus, host, install, program, torch_convs, trial
 from convmagic.probes.attempts import attempt
 from convmagic.session.cells import Cells
-from convmagic.session.fix_history import ledger
-from convmagic.views.text import printable
 
 
-def investigate(
-    shell: Any,
-    error: BaseException,
-    failure: tuple[BaseException, Framework],
-    earlier_error: BaseException | None,
-    log: str,
-) -> Report:
-    """`failure` is the framework's link in the chain of `error`."""
-    link, framework = failure
-    cells = Cells(shell)
+def at_stack(shell: Any, attempts: tuple[Attempt, ...], stack: list[Place]) -> Evidence:
+    """`stack` has the innermost frame first."""
+    evidence, places = _readings(shell), attempt(Cells(shell).user_places, stack) or ()
+    place = min(places, key=lambda place: place.cell is None, default=None)
+    return replace(evidence, origin="live", place=place, attempts=attempts)
+
+
+def at_failure(
+    shell: Any, attempts: tuple[Attempt, ...], failure: exceptions.Failure, earlier: BaseException | None, log: str
+) -> Evidence:
+    """`earlier` is the error that IPython kept before this one."""
+    link, cells, in_jax = failure.link, Cells(shell), failure.framework == "jax"
     stack = [Place(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(link.__traceback__)]
-    evidence = read_kernel(cells, stack[::-1])  # first, while the readings still show the failure
+    evidence = at_stack(shell, attempts, stack[::-1])  # first, while the readings still show the failure
     said = read_log(log, str(CappedText(str(link))))
     evidence = replace(
         evidence,
-        framework=framework,
-        error=_one_line(link),
+        framework=failure.framework,
+        error=failure.line,
         signals=said.signals,
         convs=said.convs,
-        call=attempt(cells.failed_call, link) if framework == "jax" else None,
+        call=attempt(cells.failed_call, link) if in_jax else None,
     )
-    if framework == "jax" and not evidence.signal("pool-full", "driver-full", "host-full", "unsupported"):
+    if in_jax and not evidence.signal(PoolFull, DriverFull, HostFull, Unsupported):
         evidence = replace(evidence, install=attempt(install.read_install))
-    wanted = evidence.signal("host-full") if evidence.on_host else evidence.signal("pool-full")
+    wanted = evidence.signal(HostFull if evidence.on_host else PoolFull)
     request = wanted.size if wanted else None
     evidence = _with_program(evidence, link, request)
     convs = [replace(conv, stack=attempt(cells.user_places, conv.stack) or ()) for conv in evidence.convs]
@@ -53,25 +53,73 @@ def investigate(
     device = None if evidence.on_host or evidence.gpu is None else evidence.gpu.ordinal
     holders = None
     if evidence.on_host or device is not None:
-        holders = attempt(arrays.find_holders, shell, device, request, error, earlier_error)
+        holders = attempt(arrays.find_holders, shell, device, request, failure.error, earlier)
     growing = attempt(cells.names_that_a_loop_fills, link) or set()
-    holders = tuple(replace(holder, grows=holder.name in growing) for holder in holders or ())
-    spoiled = attempt(arrays.find_spoiled, shell) if framework == "jax" else None
-    evidence = replace(evidence, convs=matching.failing_first(convs), holders=holders, spoiled=spoiled or ())
-    return diagnosis.diagnose(evidence, log + str(CappedText("".join(traceback.format_exception(error)))))
+    return replace(
+        evidence,
+        convs=matching.failing_first(convs),
+        holders=tuple(replace(holder, grows=holder.name in growing) for holder in holders or ()),
+        failed_results=(attempt(arrays.find_failed_results, shell) if in_jax else None) or (),
+    )
 
 
-def read_kernel(cells: Cells, stack: list[Place]) -> Evidence:
-    """This kernel's readings and settings. `stack` has the innermost frame first."""
+def of_setup(shell: Any = None, env_at_start: Mapping[str, str] | None = None) -> Evidence:
+    """Neither starts JAX nor takes GPU memory. `env_at_start` is what JAX started with, if someone saw it."""
+    found = install.read_install(env_at_start)
+    return replace(_readings(shell), origin="check", jax_version=found.packages.get("jax"), install=found)
+
+
+def with_trial(evidence: Evidence) -> tuple[Evidence, str]:
+    """Runs the test conv in a child process. Also returns its log, if something was wrong."""
+    try:
+        outcome, run = trial.run_trial(evidence.gpus)
+    except OSError as error:
+        outcome, run = Trial("skipped", f"Skipped: no child process could be run ({error})."), None
+    if run is None or evidence.install is None:
+        return replace(evidence, trial=outcome), ""
+    seen = replace(
+        evidence.install,
+        # What this process has loaded already, through PyTorch perhaps, is what JAX will get here.
+        cudnn_loaded=evidence.install.cudnn_loaded or install.loaded_cudnn(run.facts.get("maps", "")),
+        cudnn_built=run.cudnn_built or evidence.install.cudnn_built,
+    )
+    log = "" if outcome.outcome == "passed" and (outcome.platform == "gpu" or not seen.gpu_count) else run.log
+    return replace(evidence, trial=outcome, install=seen, signals=read_log(log).signals), log
+
+
+def around_call(shell: Any, env_at_start: Mapping[str, str] | None, arguments: Collection[str]) -> Evidence:
+    """The set-up, and the arrays that the notebook holds besides a call's arguments."""
+    evidence = of_setup(shell, env_at_start)
+    holders = attempt(arrays.find_holders, shell, evidence.gpu.ordinal) if evidence.gpu else None
+    return replace(evidence, holders=tuple(holder for holder in holders or () if holder.name not in arguments))
+
+
+def of_warnings(shell: Any, log: str) -> Evidence:
+    """From the log of a cell that passed, and so got past whatever else that holds."""
+    said = read_log(log)
+    recent = (attempt(program.recent_convs) if said.convs else None) or []
+    convs = Cells(shell).with_user_places(replace(matching.with_origin(c, recent), failed=None) for c in said.convs)
+    signals = tuple(signal for signal in said.signals if signal.means(Caution, Reading))
+    return Evidence(origin="warning", framework=said.framework, signals=signals, convs=convs)
+
+
+def of_cpu_start(shell: Any, log: str) -> Evidence | None:
+    """None unless JAX has started on the CPU, unasked, on a machine with a GPU."""
+    asked_for = sys.modules["jax"].config.jax_platforms or os.environ.get("JAX_PLATFORM_NAME", "")
+    by_choice = asked_for.startswith("cpu") or os.environ.get(settings.VISIBLE_DEVICES) in ("", "-1")
+    if by_choice or "cuda" in frameworks.jax_clients():
+        return None
+    evidence = of_setup(shell)
+    return replace(evidence, signals=read_log(log).signals) if evidence.install and evidence.install.gpu_count else None
+
+
+def _readings(shell: Any) -> Evidence:
     return Evidence(
         gpus=attempt(gpus.read_gpus) or (),
-        origin="live",
         time=datetime.now().astimezone().isoformat(timespec="seconds"),
-        place=min(attempt(cells.user_places, stack) or (), key=lambda place: place.cell is None, default=None),
         host=attempt(host.read_host),
         env=settings.relevant(os.environ),
-        assignments=attempt(cells.assignments) or (),
-        attempts=ledger.attempts(),
+        assignments=(attempt(Cells(shell).assignments) if shell else None) or (),
         jax_version=frameworks.jax_version(),
         gaps=frameworks.gaps(),
     )
@@ -90,20 +138,3 @@ def _with_program(evidence: Evidence, link: BaseException, request: int | None) 
     logged = [conv for conv in evidence.convs if conv.failed]
     convs = tuple(matching.mark_failures(found.convs, logged)) if found.convs else evidence.convs
     return replace(evidence, convs=convs, program_bytes=found.allocates, program_arguments=found.arguments)
-
-
-def short_text(error: BaseException, failure: BaseException, report: Report) -> str:
-    """What stands in place of the traceback. nbclient and papermill show only this."""
-    lines = [_one_line(failure), f"convmagic: {report.summary}"]
-    # The errors that followed may be the user's own, so they are shown in full.
-    for later in reversed(list(itertools.takewhile(lambda link: link is not failure, exceptions.chain(error)))):
-        outer = traceback.TracebackException.from_exception(later)
-        outer.stack[:] = [frame for frame in outer.stack if "/IPython/" not in frame.filename]
-        lines += ["", "It led to this error:", "".join(outer.format(chain=False)).rstrip()]
-    return printable("\n".join([*lines, "%tb shows the full traceback."]))
-
-
-def _one_line(error: BaseException) -> str:
-    lines = str(error)[:1000].splitlines() or [""]
-    # Some messages have only their status on the first line.
-    return quote(f"{type(error).__name__}: {''.join(lines[: 1 if len(lines[0]) > 30 else 2])}")

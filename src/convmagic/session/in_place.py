@@ -6,16 +6,17 @@ import sys
 import traceback
 from typing import Any
 
+from convmagic.model.fix import Env, FreeMemory
 from convmagic.model.units import size
 from convmagic.probes import exceptions, frameworks, host
 from convmagic.probes.attempts import attempt
 
 
-def apply(fix: str, shell: Any) -> str:
-    return {"free-torch-cache": _free_torch_cache, "drop-traceback": _drop_traceback}[fix](shell)
+def free(action: FreeMemory, shell: Any) -> str:
+    return _free_torch_cache() if action.holder == "torch-cache" else _drop_traceback(shell)
 
 
-def set_env(env: dict[str, str | None]) -> None:
+def set_env(env: Env) -> None:
     for name, value in env.items():
         if value is None:
             os.environ.pop(name, None)
@@ -23,7 +24,7 @@ def set_env(env: dict[str, str | None]) -> None:
             os.environ[name] = value
 
 
-def _free_torch_cache(shell: Any) -> str:
+def _free_torch_cache() -> str:
     def reserved() -> int:
         return sum(reserved for reserved, _ in frameworks.torch_memory().values())
 

@@ -4,11 +4,12 @@ from convmagic.logs.excerpt import fold_repeats
 from convmagic.model.evidence import Evidence
 from convmagic.model.report import Report
 from convmagic.model.units import plural
+from convmagic.views.checklist import checklist_section
 from convmagic.views.convs import conv_section
 from convmagic.views.fixes import fix_section
 from convmagic.views.markup import Html, asset, join, tag
 from convmagic.views.memory import memory_section
-from convmagic.views.plan import checklist_section, conv_table, plan_section
+from convmagic.views.plan import conv_table, plan_section
 
 # MathJax would otherwise typeset what stands between two dollar signs in a log.
 _ROOT_CLASSES = "cm-card tex2jax_ignore mathjax_ignore"
@@ -29,7 +30,7 @@ def saved_card(report: Report, twin_id: str = "") -> str:
     return f"<style>{asset('card.css')}</style>{card}"
 
 
-def quiet_line(report: Report) -> str:
+def one_line(report: Report) -> str:
     line = tag("summary", f"convmagic: {report.summary}", style="cursor:pointer;opacity:0.8;font-size:12.5px")
     return tag("details", line, Html(saved_card(report)), class_="cm-quiet tex2jax_ignore mathjax_ignore")
 
@@ -51,7 +52,7 @@ def log_fold(title: str, log: str, live: bool = False) -> Html:
 
 def _card(report: Report, live: bool, extra_class: str = "") -> Html:
     evidence = report.evidence
-    tone = "warning-only" if report.cause == "slow-conv" else report.status
+    tone = "warning-only" if report.findings and report.findings[0].mild else report.status
     drawn = tuple(conv for conv in evidence.convs if conv.failed or not evidence.plan)
     return tag(
         "div",

@@ -1,22 +1,11 @@
 """The card's fixes, and its line that says how applying one went."""
 
-from dataclasses import dataclass
-
-from convmagic.model.report import Fix, Report
+from convmagic.model.fix import Fix
+from convmagic.model.report import Report
+from convmagic.model.status import Status
 from convmagic.views.markup import Html, join, tag
 
 _MOST_OPEN = 2
-
-
-@dataclass(frozen=True)
-class Status:
-    """`tone` is "note", "working", "done" or "refused"."""
-
-    tone: str
-    headline: str
-    details: tuple[str, ...] = ()
-    lines: str | None = None
-    can_undo: bool = False
 
 
 def magic_form(fix: Fix) -> str:
@@ -24,8 +13,7 @@ def magic_form(fix: Fix) -> str:
 
 
 def cost_note(fix: Fix) -> str:
-    is_reassurance = fix.cost.startswith(("Full speed", "No restart"))
-    return fix.cost if is_reassurance or not fix.cost else f"Cost: {fix.cost}"
+    return fix.cost if fix.cheap or not fix.cost else f"Cost: {fix.cost}"
 
 
 def fix_section(report: Report, live: bool) -> Html | None:

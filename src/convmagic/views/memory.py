@@ -73,7 +73,7 @@ def _device(then: Device, now: Device | None, moment: str, failed: bool) -> Html
             " ",
             tag("span.badge", "failed") if failed else None,
         ),
-        [_bar(label, device) for label, device in readings if device.total and device.parts],
+        [_bar(label, device, device is now) for label, device in readings if device.total and device.parts],
         tag(
             "table.amounts",
             tag("tr", tag("th"), [tag("th.number", label) for label, _ in readings]) if now else None,
@@ -82,7 +82,7 @@ def _device(then: Device, now: Device | None, moment: str, failed: bool) -> Html
     )
 
 
-def _bar(label: str, device: Device) -> Html:
+def _bar(label: str, device: Device, live: bool) -> Html:
     order = list(_COLOURS)
     segments = [
         tag(
@@ -96,7 +96,7 @@ def _bar(label: str, device: Device) -> Html:
     ]
     description = ", ".join(f"{part.name} {size(part.bytes)}" for part in device.parts)
     return tag(
-        "div.reading.now" if label == "Now" else "div.reading",
+        "div.reading.now" if live else "div.reading",
         tag("span.aside", label),
         tag("div.bar", segments, role="img", aria_label=f"{label}: {description}", style="white-space:nowrap"),
     )

@@ -4,13 +4,16 @@ import re
 import textwrap
 
 from convmagic.model.evidence import Evidence
+from convmagic.model.fix import shell_lines
 from convmagic.model.memory_parts import devices_at_failure
-from convmagic.model.report import Report, shell_lines
+from convmagic.model.report import Report
+from convmagic.model.status import Status
 from convmagic.model.units import plural, size
 from convmagic.views import convs
 from convmagic.views.card import origin_note
-from convmagic.views.fixes import Status, cost_note, magic_form
-from convmagic.views.plan import MARKS, plan_lines, plan_shares
+from convmagic.views.checklist import MARKS
+from convmagic.views.fixes import cost_note, magic_form
+from convmagic.views.plan import plan_lines, plan_shares
 
 
 def printable(text: str) -> str:

@@ -7,31 +7,36 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from convmagic.diagnosis.rank import Rank, Stage
 from convmagic.model import settings
 from convmagic.model.evidence import Evidence, Install
+from convmagic.model.fix import Env, Fix, SetVariables
 from convmagic.model.gpu_memory import gpu_memory
-from convmagic.model.report import Finding, Fix
-from convmagic.model.units import GIB, numbers, plural, size
+from convmagic.model.messages import Driver, Mismatch, Missing, Setting
+from convmagic.model.report import Finding
+from convmagic.model.signs import Sign
+from convmagic.model.units import GIB, plural, release, size
 
 CAUSE = "bad-setting"
+RANK = Rank(Stage.SETUP, 10)
 _ON_CPU = "so JAX runs on the CPU"
 _ALLOCATORS = {"default": (), "bfc": (), "platform": (), "cuda_async": (), "vmm": (0, 10), "address": (0, 11)}
 _SPELLINGS = (*settings.RELEVANT, "JAX_PLATFORM_NAME", "TF_XLA_FLAGS", "XLA_PYTHON_CLIENT_COLLECTIVE_MEM_SIZE_MB")
-_FROM_LOG = {
-    "flags": ("XLA_FLAGS holds {flag}, which XLA does not take, and that kills the process.", settings.XLA_FLAGS),
-    "allocator": (f"{settings.ALLOCATOR} names no allocator, {_ON_CPU}.", settings.ALLOCATOR),
-    "fractions": (f"Both memory fraction variables are set, {_ON_CPU}.", settings.FRACTIONS[0]),
-    "fraction": (f"The memory fraction is not a number such as 0.8, {_ON_CPU}.", settings.FRACTIONS[0]),
-    "tf-flags": ("TF_XLA_FLAGS holds {flag}, which XLA does not take.", "TF_XLA_FLAGS"),
-    "device": ("A GPU number, in the code or in CUDA_VISIBLE_DEVICES, names no GPU.", settings.VISIBLE_DEVICES),
-    "platforms": ("JAX_PLATFORMS asks for a backend that is not there.", settings.PLATFORMS),
-    "torch-allocator": ("{variable} holds something that PyTorch does not take.", None),
+_FROM_LOG: dict[Sign, tuple[str, str | None]] = {
+    Setting.FLAGS: ("XLA_FLAGS holds {flag}, which XLA does not take, and that kills the process.", settings.XLA_FLAGS),
+    Setting.ALLOCATOR: (f"{settings.ALLOCATOR} names no allocator, {_ON_CPU}.", settings.ALLOCATOR),
+    Setting.FRACTIONS: (f"Both memory fraction variables are set, {_ON_CPU}.", settings.FRACTIONS[0]),
+    Setting.FRACTION: (f"The memory fraction is not a number such as 0.8, {_ON_CPU}.", settings.FRACTIONS[0]),
+    Setting.TF_FLAGS: ("TF_XLA_FLAGS holds {flag}, which XLA does not take.", "TF_XLA_FLAGS"),
+    Setting.DEVICE: ("A GPU number, in the code or in CUDA_VISIBLE_DEVICES, names no GPU.", settings.VISIBLE_DEVICES),
+    Setting.PLATFORMS: ("JAX_PLATFORMS asks for a backend that is not there.", settings.PLATFORMS),
+    Setting.TORCH_ALLOCATOR: ("{variable} holds something that PyTorch does not take.", None),
 }
 
 
 class _Problem(NamedTuple):
     summary: str
-    env: dict[str, str | None]
+    env: Env
     topic: str = "settings"
 
 
@@ -43,51 +48,52 @@ def diagnose(evidence: Evidence) -> list[Finding]:
     findings = [Finding(CAUSE, problem.summary, topic=problem.topic) for problem in problems]
     if env:
         change = f"Changes only {plural(len(env), 'variable')}."
-        fix = Fix("correct-settings", "Restart with corrected settings", change, "", env=env, exact=True)
+        fix = Fix("correct-settings", "with corrected settings", change, action=SetVariables(env, whole=True))
         findings[0] = replace(findings[0], fixes=(fix,))
     return findings
 
 
 def _problems(evidence: Evidence, install: Install) -> Iterator[_Problem]:
     env = dict(evidence.env)
-    effect = _ON_CPU
-    if "cuda" in (install.backends or ()):
-        effect = "so JAX would run on the CPU after a restart"
-    elif not install.gpu_count:
-        effect = "so JAX would not use a GPU"
     # Each rule sees the corrections of those before it, so that one fix mends them all.
     for rule in (_misspelt, _fractions, _allocator, _flags, _preallocate, _hidden_gpu):
         for problem in list(rule(env, evidence, install)):
             env = settings.changed(env, problem.env)
-            yield problem._replace(summary=problem.summary.replace(_ON_CPU, effect))
+            yield problem
     # A value that is both late and wrong must not come back in place of its correction.
     for problem in _too_late(evidence, install):
         if all(env.get(name) == value for name, value in problem.env.items()):
             yield problem
 
 
+def _on_cpu(install: Install) -> str:
+    if "cuda" in install.backends:
+        return "so JAX would run on the CPU after a restart"
+    return _ON_CPU if install.gpu_count else "so JAX would not use a GPU"
+
+
 def _misspelt(env: dict[str, str], evidence: Evidence, install: Install) -> Iterator[_Problem]:
     for name, value in env.items():
         close = difflib.get_close_matches(name.upper(), _SPELLINGS, 1, 0.86) if name not in _SPELLINGS else []
         if close and close[0] in settings.RELEVANT:
-            corrected: dict[str, str | None] = {name: None} | ({} if close[0] in env else {close[0]: value})
+            corrected: Env = {name: None} | ({} if close[0] in env else {close[0]: value})
             yield _Problem(f"JAX ignores {name}. It reads {close[0]}.", corrected)
 
 
 def _fractions(env: dict[str, str], evidence: Evidence, install: Install) -> Iterator[_Problem]:
     old, new = settings.FRACTIONS
     names = [name for name in (new, old) if env.get(name)]
-    if new in names and (0,) < numbers(install.packages.get("jaxlib")) < (0, 4, 33):
+    if new in names and (0,) < release(install.packages.get("jaxlib")) < (0, 4, 33):
         yield _Problem(f"This JAX is too old to read {new}.", {new: None, old: env.get(old) or env[new]})
         return
     if len(names) == 2:
-        yield _Problem(f"{old} and {new} are both set, {_ON_CPU}.", {old: None})
+        yield _Problem(f"{old} and {new} are both set, {_on_cpu(install)}.", {old: None})
     for name in names[:1]:
         value = env[name]
         try:
             fraction = float(value)
         except ValueError:
-            yield _Problem(f"{name}={value} is not a number, {_ON_CPU}.", {name: _meant_fraction(value)})
+            yield _Problem(f"{name}={value} is not a number, {_on_cpu(install)}.", {name: _meant_fraction(value)})
         else:
             # Above 1 is deliberate with unified memory.
             if math.isnan(fraction) or fraction <= 0 or (fraction > 1 and not settings.unified_memory(env)):
@@ -104,12 +110,14 @@ def _meant_fraction(value: str) -> str | None:
 
 
 def _allocator(env: dict[str, str], evidence: Evidence, install: Install) -> Iterator[_Problem]:
-    version = numbers(install.packages.get("jaxlib")) or (99,)
+    version = release(install.packages.get("jaxlib")) or (99,)
     known = [name for name, since in _ALLOCATORS.items() if version >= since]
     value = env.get(settings.ALLOCATOR, "default")
     if value.lower() not in known:
         meant = next(iter(difflib.get_close_matches(value.lower(), known, 1)), None)
-        yield _Problem(f"{settings.ALLOCATOR}={value} names no allocator, {_ON_CPU}.", {settings.ALLOCATOR: meant})
+        yield _Problem(
+            f"{settings.ALLOCATOR}={value} names no allocator, {_on_cpu(install)}.", {settings.ALLOCATOR: meant}
+        )
 
 
 def _preallocate(env: dict[str, str], evidence: Evidence, install: Install) -> Iterator[_Problem]:
@@ -139,19 +147,18 @@ def _hidden_gpu(env: dict[str, str], evidence: Evidence, install: Install) -> It
     if listed is not None and not evidence.gpus and not listed.startswith("MIG-"):
         # A scheduler hides all GPUs from a job that has none, and that is not ours to undo.
         deliberate = listed.strip() in ("", "-1", "NoDevFiles")
-        summary = (
-            f"{settings.VISIBLE_DEVICES}={listed} shows none of this machine's {install.gpu_count} GPUs, {_ON_CPU}."
-        )
+        summary = f"{settings.VISIBLE_DEVICES}={listed} shows none of this machine's {install.gpu_count} GPUs, "
+        summary += f"{_on_cpu(install)}."
         yield _Problem(summary, {} if deliberate else {settings.VISIBLE_DEVICES: None}, "device")
     for name in (settings.PLATFORMS, "JAX_PLATFORM_NAME"):
         first = env.get(name, "").partition(",")[0]
         first = first if name == settings.PLATFORMS else first.lower()  # as JAX does
         if first and first not in ("cuda", "gpu"):
-            effect = _ON_CPU if first == "cpu" else "which is not the GPU"
+            effect = _on_cpu(install) if first == "cpu" else "which is not the GPU"
             yield _Problem(f"{name} is {env[name]}, {effect}.", {name: None}, "device")
     if (option := install.configured_cpu) and option.upper() not in env:
-        summary = f"jax.config has {option}=cpu, {_ON_CPU}. For the GPU, remove the line that sets it, and restart."
-        yield _Problem(summary, {}, "device")
+        summary = f"jax.config has {option}=cpu, {_on_cpu(install)}. "
+        yield _Problem(summary + "For the GPU, remove the line that sets it, and restart.", {}, "device")
 
 
 def _too_late(evidence: Evidence, install: Install) -> Iterator[_Problem]:
@@ -174,21 +181,23 @@ def _too_late(evidence: Evidence, install: Install) -> Iterator[_Problem]:
 
 
 def _from_log(evidence: Evidence) -> list[Finding]:
-    signal = evidence.signal("setting")
+    signal = evidence.signal(Setting)
     # A plugin that fails for any reason leaves its backend unknown.
-    if signal is None or (signal.about == "platforms" and evidence.signal("missing", "mismatch", "driver")):
+    if signal is None or (signal.means(Setting.PLATFORMS) and evidence.signal(Missing, Mismatch, Driver)):
         return []
-    if signal.about == "workspace-config":
-        env: dict[str, str | None] = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
-        fix = Fix("correct-settings", "Restart with cuBLAS's workspace set", "Makes cuBLAS repeatable.", "", env=env)
+    if signal.means(Setting.WORKSPACE_CONFIG):
+        env: Env = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
+        fix = Fix(
+            "correct-settings", "with cuBLAS's workspace set", "Makes cuBLAS repeatable.", action=SetVariables(env)
+        )
         return [Finding(CAUSE, "Deterministic algorithms need CUBLAS_WORKSPACE_CONFIG.", (signal.cited,), (fix,))]
-    summary, variable = _FROM_LOG[signal.about]
+    summary, variable = _FROM_LOG[signal.sign]
     variable = variable or settings.torch_allocator(evidence.env)
     change = "Or correct the value where you set it."
-    fix = Fix("correct-settings", f"Restart without {variable}", change, "", env={variable: None})
+    fix = Fix("correct-settings", f"without {variable}", change, action=SetVariables({variable: None}))
     summary = summary.format(variable=variable, **signal.values) + _dash_hint(signal.values.get("flag", ""))
     finding = Finding(CAUSE, summary, (signal.cited,), (fix,), topic="settings")
-    if signal.about == "platforms":
+    if signal.means(Setting.PLATFORMS):
         how = "If it asks for cuda or gpu, pip list | grep jax shows whether JAX's CUDA plugin is installed."
         finding = replace(finding, alternatives=("library-missing",), how_to_tell=how)
     return [finding]

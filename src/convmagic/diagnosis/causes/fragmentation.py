@@ -1,20 +1,27 @@
 """The pool has the bytes, but not in one piece."""
 
 from convmagic.diagnosis import shared_fixes
-from convmagic.diagnosis.shortage import Budget, budget
+from convmagic.diagnosis.jax_shortage import JaxShortage, jax_shortage
+from convmagic.diagnosis.other_shortage import OtherShortage, other_shortage
+from convmagic.diagnosis.rank import Rank, Stage
 from convmagic.model import settings
 from convmagic.model.evidence import Evidence
-from convmagic.model.report import Finding, Fix
+from convmagic.model.fix import Env, Fix, SetVariables
+from convmagic.model.messages import Reading
+from convmagic.model.report import Finding
 from convmagic.model.units import size, sizes_apart
 
 CAUSE = "fragmentation"
+RANK = Rank(Stage.FAILURE, 30)
 
 
 def diagnose(evidence: Evidence) -> Finding | None:
-    memory = budget(evidence)
-    if memory is None or memory.shortage.where != "pool" or memory.shortage.forecast or memory.gpu.pool is None:
+    if other := other_shortage(evidence):
+        return _in_other_framework(other) if other.where == "pool" and not other.is_crowded else None
+    memory = jax_shortage(evidence)
+    if memory is None or memory.shortage.where != "pool" or memory.shortage.foreseen or memory.gpu.pool is None:
         return None
-    if not (memory.allocator.has_regions and memory.request) or memory.is_full or memory.hoard:
+    if not (memory.allocator.has_regions and memory.request) or memory.is_full or memory.leak:
         return None
     if memory.allocator.kind == "growing" and memory.in_use + memory.request > memory.first_region:
         return None  # a larger first region cures that
@@ -41,16 +48,16 @@ def diagnose(evidence: Evidence) -> Finding | None:
     return Finding(CAUSE, summary, memory.facts(), fixes)
 
 
-def _idle_at_the_failure(memory: Budget) -> int:
+def _idle_at_the_failure(memory: JaxShortage) -> int:
     """At least. Older JAX reports no largest piece, but logs its pool as 100 marks, with `_` for a free one."""
-    picture = memory.evidence.about("occupancy")
+    picture = memory.evidence.signal(Reading.OCCUPANCY)
     return memory.pool * picture.values["map"].count("_") // 100 if picture else 0
 
 
-def _one_piece(memory: Budget) -> list[Fix]:
+def _one_piece(memory: JaxShortage) -> list[Fix]:
     if memory.allocator.kind != "on-demand":
         return []
-    env: dict[str, str | None] = {settings.PREALLOCATE: "true"}
+    env: Env = {settings.PREALLOCATE: "true"}
     pool = min(memory.limit, memory.comfortable_pool)
     if pool < memory.limit:
         fraction = memory.fraction(pool, memory.least_need)
@@ -61,10 +68,11 @@ def _one_piece(memory: Budget) -> list[Fix]:
     return [
         Fix(
             "preallocate",
-            "Restart with the pool in one piece",
+            "with the pool in one piece",
             "With preallocation off, the pool grows in separate regions that never join.",
             f"Full speed. JAX takes {size(pool)} at its first allocation.",
-            env=env,
+            SetVariables(env),
+            cheap=True,
         )
     ]
 
@@ -72,8 +80,17 @@ def _one_piece(memory: Budget) -> list[Fix]:
 def _driver_pool() -> Fix:
     return Fix(
         "cuda-async",
-        "Restart with CUDA's own allocator",
+        "with CUDA's own allocator",
         "The driver can join free pieces into one block, which JAX's pool cannot.",
         "JAX calls this allocator experimental.",
-        env={settings.ALLOCATOR: "cuda_async"},
+        SetVariables({settings.ALLOCATOR: "cuda_async"}),
     )
+
+
+def _in_other_framework(memory: OtherShortage) -> Finding | None:
+    idle, request = memory.idle or 0, memory.request
+    in_pieces = idle >= request or (idle + (memory.free or 0) >= request * 1.25 and idle >= request / 2)
+    if not (request and in_pieces and idle >= (memory.usable or 0) // 20):
+        return None
+    fixes = (shared_fixes.expandable_segments(memory.evidence), *shared_fixes.shrink(memory.evidence))
+    return Finding(CAUSE, f"{memory.asked}. Its cache held {size(idle)} unused, but in pieces.", memory.facts, fixes)

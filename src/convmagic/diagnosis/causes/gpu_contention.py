@@ -1,21 +1,31 @@
-"""Another process, or PyTorch in this one, holds the memory."""
+"""Another process, or another framework in this one, holds the memory."""
+
+from dataclasses import replace
 
 from convmagic.diagnosis import shared_fixes
-from convmagic.diagnosis.shortage import Budget, budget, shortage
+from convmagic.diagnosis.frameworks import EMPTY_CACHE
+from convmagic.diagnosis.jax_shortage import JaxShortage, jax_shortage, where_short
+from convmagic.diagnosis.other_shortage import OtherShortage, other_shortage
+from convmagic.diagnosis.rank import Rank, Stage
 from convmagic.model.evidence import Evidence
-from convmagic.model.gpu_memory import CONTEXT, LEAST_ROOM
-from convmagic.model.report import Finding, Fix
+from convmagic.model.fix import Fix, ShowCode
+from convmagic.model.gpu_memory import CONTEXT, LEAST_ROOM, gpu_memory
+from convmagic.model.messages import BackendFailed, GpuError, PoolRefused, Reading
+from convmagic.model.report import Finding
 from convmagic.model.units import size
 
 CAUSE = "gpu-contention"
+RANK = Rank(Stage.FAILURE, 50)
 
 
 def diagnose(evidence: Evidence) -> Finding | None:
-    memory = budget(evidence)
-    if abort := evidence.about("regrow"):
+    if other := other_shortage(evidence):
+        return _in_other_framework(other) if other.is_crowded else None
+    memory = jax_shortage(evidence)
+    if abort := evidence.signal(GpuError.REGROW):
         summary = "Something else held the GPU when JAX took its pool, and XLA aborts when such a pool grows later."
         return Finding(CAUSE, summary, (abort.cited,), (shared_fixes.find_others("Then start JAX anew."),))
-    if memory is None and (busy := evidence.about("busy")):
+    if memory is None and (busy := evidence.signal(GpuError.BUSY)):
         summary = "The GPU could not be opened. Another process has filled it, or holds it in exclusive mode."
         how = "If nvidia-smi shows no process on that GPU, or fails, the driver is at fault."
         return Finding(CAUSE, summary, (busy.cited,), (shared_fixes.find_others("Then run again."),), ("driver",), how)
@@ -23,18 +33,18 @@ def diagnose(evidence: Evidence) -> Finding | None:
         return _from_log(evidence)
     if memory.free is None:
         return _refused(memory)
-    never_started = evidence.signal("backend-failed") is not None
+    never_started = evidence.signal(BackendFailed) is not None
     if memory.shortage.where == "pool":
         need, shortfall = memory.need, memory.need - memory.largest_pool
         left = "JAX needs {} and could get {}".format(*memory.need_against(memory.reach))
         if shortfall <= 0 and memory.free < memory.request:
             shortfall = memory.request - memory.free  # the pool could not grow by a whole region
-        if shortfall <= 0 or memory.hoard or memory.stale:
+        if shortfall <= 0 or memory.leak or memory.old_traceback:
             return None
     else:
         need, shortfall = memory.peak, LEAST_ROOM + (CONTEXT if never_started else 0) - memory.free
         left = f"The {size(memory.free)} left is too little for {'JAX to start' if never_started else 'cuDNN'}"
-        if memory.shortage.forecast:
+        if memory.shortage.foreseen:
             shortfall, left = (
                 2 * LEAST_ROOM,
                 f"That leaves JAX {size(memory.pool + memory.free)}, too little for a conv",
@@ -47,12 +57,12 @@ def diagnose(evidence: Evidence) -> Finding | None:
     # Freed memory reaches a running JAX only if its pool may still grow by that much.
     at_once = memory.recovers and need <= memory.limit and memory.request <= memory.limit - memory.pool
     then = "Then run the cell again." if at_once else "Then restart the kernel, so that JAX takes its pool anew."
-    if memory.shortage.forecast and memory.shortage.where != "pool" and not memory.peak:
+    if memory.shortage.foreseen and memory.shortage.where != "pool" and not memory.peak:
         at_once, then = True, "Then run %convcheck again."
     facts = memory.facts()
     if evidence.origin == "crash":
         then = "Then run the notebook again."
-    elif not memory.recovers and not never_started and not memory.shortage.forecast:
+    elif not memory.recovers and not never_started and not memory.shortage.foreseen:
         then += " Without that, this JAX can crash when its pool grows."
     if never_started:
         facts += ("Until the kernel restarts, JAX runs on the CPU without saying so.",)
@@ -66,7 +76,7 @@ def diagnose(evidence: Evidence) -> Finding | None:
     return Finding(CAUSE, f"{_holder(memory)} of the GPU's {size(memory.usable)}. {left}.", facts, fixes)
 
 
-def _holder(memory: Budget) -> str:
+def _holder(memory: JaxShortage) -> str:
     if memory.siblings > memory.others:
         what = "PyTorch's cache" if memory.torch_cache > memory.siblings * 0.9 else "PyTorch"
         return f"{what} in this kernel holds {size(memory.siblings)}"
@@ -77,42 +87,34 @@ def _holder(memory: Budget) -> str:
     return f"Other processes hold {size(memory.others)}"
 
 
-def _stop_others(memory: Budget, shortfall: int, then: str) -> list[Fix]:
+def _stop_others(memory: JaxShortage, shortfall: int, then: str) -> list[Fix]:
     if memory.others < LEAST_ROOM // 2 or (memory.others < shortfall <= memory.siblings):
         return []
     return [shared_fixes.stop(memory.gpu.others, min(shortfall, memory.others * 9 // 10), then)]
 
 
-def _release_torch(memory: Budget, shortfall: int, then: str, cache_offered: bool) -> list[Fix]:
+def _release_torch(memory: JaxShortage, shortfall: int, then: str, cache_offered: bool) -> list[Fix]:
     if memory.siblings < LEAST_ROOM // 2 or (memory.siblings < shortfall <= memory.others):
         return []
     if cache_offered and shared_fixes.free_torch_cache(memory, shortfall):
         return []
     if memory.torch_cache >= shortfall:
         change = f"Put these lines between PyTorch's work and JAX's. {then}"
-        return [
-            Fix(
-                "empty-cache-in-code",
-                "Empty PyTorch's cache before JAX runs",
-                change,
-                "",
-                code=shared_fixes.EMPTY_CACHE,
-            )
-        ]
+        return [Fix("empty-cache-in-code", "Empty PyTorch's cache before JAX runs", change, action=EMPTY_CACHE)]
     return [
         Fix(
             "release-torch",
             "Release PyTorch's memory before JAX runs",
             f"Delete its models and tensors or move them to the CPU, and add these lines after that. {then}",
             "PyTorch has to load them again.",
-            code="import gc, torch\ngc.collect()\ntorch.cuda.empty_cache()",
+            ShowCode("import gc, torch\ngc.collect()\ntorch.cuda.empty_cache()"),
         )
     ]
 
 
-def _refused(memory: Budget) -> Finding | None:
+def _refused(memory: JaxShortage) -> Finding | None:
     """With no reading from the driver, a pool that stopped short of its limit is the only sign of a neighbour."""
-    if memory.cap is None or not memory.pool < memory.need <= memory.capacity or memory.hoard or memory.stale:
+    if memory.cap is None or not memory.pool < memory.need <= memory.capacity or memory.leak or memory.old_traceback:
         return None
     return Finding(
         CAUSE,
@@ -125,7 +127,7 @@ def _refused(memory: Budget) -> Finding | None:
     )
 
 
-def _gone_since(memory: Budget) -> Finding:
+def _gone_since(memory: JaxShortage) -> Finding:
     return Finding(
         CAUSE,
         f"The driver refused memory, yet {size(memory.free)} was free a moment later. "
@@ -138,16 +140,37 @@ def _gone_since(memory: Budget) -> Finding:
 
 
 def _from_log(evidence: Evidence) -> Finding | None:
-    short, refused = shortage(evidence), evidence.signal("pool-refused", "backend-failed")
+    short, refused = where_short(evidence), evidence.signal(PoolRefused, BackendFailed)
     if short is None or refused is None or short.where == "pool":
         return None
-    if short.where == "maybe-outside" and refused.kind == "backend-failed":
+    if short.where == "maybe-outside" and refused.means(BackendFailed):
         return None  # a failed start with no word of memory could be anything
     return Finding(
         CAUSE,
         "The GPU's memory was taken before JAX asked for it, most likely by another process or framework.",
-        (refused.cited, short.signal.cited),
+        (refused.cited, short.fact),
         (shared_fixes.find_others("Then run again."),),
         alternatives=("headroom",),
         how_to_tell="If nvidia-smi shows that JAX itself holds most of the GPU, its pool is too large.",
     )
+
+
+def _in_other_framework(memory: OtherShortage) -> Finding:
+    evidence, foreign = memory.evidence, memory.foreign
+    if memory.where == "start":
+        free, total = evidence.reading(Reading.FREE_AT_START) or 0, evidence.reading(Reading.TOTAL) or 0
+        lead, foreign = (
+            f"Only {size(free)} of the GPU's {size(total)} was free when {memory.name} started.",
+            total - free,
+        )
+    elif memory.where == "pool":
+        lead = f"{memory.asked}, with {size(memory.free)} free."
+    else:
+        lead = f"cuDNN had only {size(memory.free)}."
+    jax = gpu_memory(replace(evidence, framework="jax"), evidence.gpu)
+    if jax.gpu.pool and jax.pool > foreign / 2:
+        summary = f"{lead} JAX's pool in this kernel holds {size(jax.pool)}."
+        return Finding(CAUSE, summary, memory.facts, tuple(shared_fixes.grow_on_demand(evidence)))
+    summary = f"{lead} Other processes, or another framework in this one, hold {size(foreign)}."
+    stop = shared_fixes.stop(memory.gpu.others, foreign // 2, "Then run it again.")
+    return Finding(CAUSE, summary, memory.facts, (stop,))

@@ -1,15 +1,21 @@
-"""JAX's own pool leaves no memory outside it for cuDNN, cuBLAS or kernel code."""
+"""The framework's own pool leaves no memory outside it for cuDNN, cuBLAS or kernel code."""
 
 from convmagic.diagnosis import shared_fixes
-from convmagic.diagnosis.shortage import Budget, Shortage, budget, shortage
+from convmagic.diagnosis.frameworks import traits
+from convmagic.diagnosis.jax_shortage import JaxShortage, jax_shortage, where_short
+from convmagic.diagnosis.other_shortage import OtherShortage, other_shortage
+from convmagic.diagnosis.rank import Rank, Stage
 from convmagic.model import settings
 from convmagic.model.allocator import allocator_for
-from convmagic.model.evidence import Evidence
+from convmagic.model.evidence import Evidence, Shortage
+from convmagic.model.fix import Fix, SetVariables
 from convmagic.model.gpu_memory import LEAST_ROOM
-from convmagic.model.report import Finding, Fix
+from convmagic.model.messages import BackendFailed, DriverFull, GpuError, LibraryFailed, PoolRefused
+from convmagic.model.report import Finding
 from convmagic.model.units import size
 
 CAUSE = "headroom"
+RANK = Rank(Stage.FAILURE, 20)
 _HOW_TO_TELL = {
     "out-of-memory": "If a smaller pool runs out in its turn, the job is too big.",
     "gpu-contention": "If a smaller pool runs out in its turn, the job needs what the others hold.",
@@ -17,7 +23,9 @@ _HOW_TO_TELL = {
 
 
 def diagnose(evidence: Evidence) -> Finding | None:
-    short, memory = shortage(evidence), budget(evidence)
+    if other := other_shortage(evidence):
+        return _in_other_framework(other) if other.where == "outside" and not other.is_crowded else None
+    short, memory = where_short(evidence), jax_shortage(evidence)
     if short is None or short.where == "pool":
         return None
     if memory is None:
@@ -25,13 +33,13 @@ def diagnose(evidence: Evidence) -> Finding | None:
     never_used = memory.pool - memory.peak >= LEAST_ROOM
     # The peak counts autotuning's optional scratch space, so a pool that is idle now may be enough.
     idle_now = (memory.idle or 0) >= LEAST_ROOM and memory.foreign < LEAST_ROOM
-    if short.forecast and memory.reach < 2 * LEAST_ROOM:
+    if short.foreseen and memory.reach < 2 * LEAST_ROOM:
         return None  # no pool of any size would leave room to train in
     if (memory.free or 0) >= LEAST_ROOM or memory.ram or not (never_used or idle_now):
         return None
-    to_come = short.forecast and not memory.peak
+    to_come = short.foreseen and not memory.peak
     took, left = ("will take", "leave") if to_come else ("took", "left")
-    free = size(memory.free) if memory.free or not short.forecast else "next to nothing"
+    free = size(memory.free) if memory.free or not short.foreseen else "next to nothing"
     summary = f"JAX's pool {took} {size(memory.pool)} and {left} {free}. cuDNN needs room outside the pool."
     doubt, stop = (None if never_used else "out-of-memory"), []
     if memory.others > memory.pool:
@@ -56,18 +64,18 @@ def diagnose(evidence: Evidence) -> Finding | None:
     )
 
 
-def summary_without_readings(name: str, certain: bool) -> str:
+def _summary_without_readings(name: str, certain: bool) -> str:
     what = "The GPU had no memory left" if certain else "A GPU library failed, as it does with no memory"
     return f"{what} outside {name}'s pool. Either the pool took it, or another process did."
 
 
 def _from_log(evidence: Evidence, short: Shortage) -> Finding | None:
-    if evidence.signal("pool-refused", "backend-failed") or evidence.about("busy", "regrow"):
+    if evidence.signal(PoolRefused, BackendFailed) or evidence.signal(GpuError.BUSY, GpuError.REGROW):
         return None  # JAX did not get its pool, so someone else was there first
     return Finding(
         CAUSE,
-        summary_without_readings("JAX", certain=short.where == "outside"),
-        (short.signal.cited,),
+        _summary_without_readings("JAX", certain=short.where == "outside"),
+        (short.fact,),
         (*shared_fixes.grow_on_demand(evidence), *_first_try(evidence), *shared_fixes.no_pool(evidence)),
         alternatives=("gpu-contention",) if short.where == "outside" else ("gpu-contention", "library-mismatch"),
         how_to_tell="Run nvidia-smi while the failed process is alive, and see who holds the memory. "
@@ -83,16 +91,17 @@ def _first_try(evidence: Evidence) -> list[Fix]:
     return [
         Fix(
             "smaller-pool",
-            "Restart with a smaller pool",
+            "with a smaller pool",
             "With no readings this is a first try: under the default of 0.75, which was 0.9 in older JAX. "
             "Lower it if need be.",
             "Full speed. JAX can use at most that share of the GPU.",
-            env=shared_fixes.fraction_setting(evidence, fraction),
+            SetVariables(shared_fixes.fraction_setting(evidence, fraction)),
+            cheap=True,
         )
     ]
 
 
-def _smaller_pool(memory: Budget, needed: int) -> list[Fix]:
+def _smaller_pool(memory: JaxShortage, needed: int) -> list[Fix]:
     target = min(max(memory.comfortable_pool, (needed + memory.largest_pool) // 2), memory.largest_pool)
     fraction = memory.fraction(target, needed)
     if fraction is None:
@@ -101,10 +110,11 @@ def _smaller_pool(memory: Budget, needed: int) -> list[Fix]:
     return [
         Fix(
             "smaller-pool",
-            "Restart with a smaller pool",
+            "with a smaller pool",
             f"A pool of {size(pool)} leaves {size(memory.reach - pool)} for cuDNN.",
             f"Full speed. JAX can use at most {size(pool)}.",
-            env=shared_fixes.fraction_setting(memory.evidence, fraction),
+            SetVariables(shared_fixes.fraction_setting(memory.evidence, fraction)),
+            cheap=True,
         )
     ]
 
@@ -115,9 +125,28 @@ def _no_autotuning(evidence: Evidence) -> list[Fix]:
     return [
         Fix(
             "no-autotuning",
-            "Restart without autotuning",
+            "without autotuning",
             "XLA takes each conv's default algorithm instead of trying them out.",
             "A last resort: a small training step ran 290 times slower.",
-            env={settings.XLA_FLAGS: "--xla_gpu_autotune_level=0"},
+            SetVariables({settings.XLA_FLAGS: "--xla_gpu_autotune_level=0"}),
         )
     ]
+
+
+def _in_other_framework(memory: OtherShortage) -> Finding | None:
+    evidence, framework = memory.evidence, traits(memory.evidence)
+    make_room = (framework.make_room,) if framework.make_room else ()
+    if not memory.is_measured:
+        return Finding(
+            CAUSE,
+            _summary_without_readings(memory.name, certain=memory.signal.means(DriverFull)),
+            memory.facts,
+            (*make_room, shared_fixes.find_others("See who else is there."), *shared_fixes.shrink(evidence)),
+            ("gpu-contention", "library-mismatch" if memory.signal.means(LibraryFailed) else "out-of-memory"),
+            "Run nvidia-smi while the failed process is alive, and see who holds the memory.",
+        )
+    if memory.has_idle_cache:
+        took = f"{memory.name}'s cache took {size(memory.idle)} and left {size(memory.free)}."
+        fixes = tuple(shared_fixes.torch_cache_fixes(memory.idle or 0))
+        return Finding(CAUSE, f"{took} cuDNN needs room outside it.", memory.facts, fixes)
+    return None if framework.has_cache else Finding(CAUSE, memory.left_cudnn, memory.facts, make_room)

@@ -4,20 +4,26 @@ import os
 from collections.abc import Iterator
 
 from convmagic.diagnosis import builds
-from convmagic.diagnosis.shortage import free_memory
+from convmagic.diagnosis.frameworks import traits
+from convmagic.diagnosis.jax_shortage import free_memory
+from convmagic.diagnosis.rank import Rank, Stage
 from convmagic.model import settings
 from convmagic.model.evidence import CudnnCopy, Evidence, Install
+from convmagic.model.fix import Fix, SetVariables
 from convmagic.model.gpu_memory import LEAST_ROOM
-from convmagic.model.report import Finding, Fix
-from convmagic.model.units import numbers, size
+from convmagic.model.messages import DriverFull, LibraryFailed, Mismatch, PoolFull
+from convmagic.model.report import Finding
+from convmagic.model.signs import Sign
+from convmagic.model.units import release, size
 
 CAUSE = "library-mismatch"
-_SUMMARIES = {
-    "cudnn": "The cuDNN that loaded is not one that {name} was built for.",
-    "symbol": "Parts of two different CUDA or cuDNN installations were loaded together.",
-    "cuda": "A CUDA library is older than the one that {name} was built with.",
-    "plugin": "jax, jaxlib and the CUDA plugin are from different releases.",
-    "ptxas": "The ptxas or nvlink that was found is not a version that {name} can use.",
+RANK = Rank(Stage.SETUP, 40)
+_SUMMARIES: dict[Sign, str] = {
+    Mismatch.CUDNN: "The cuDNN that loaded is not one that {name} was built for.",
+    Mismatch.SYMBOL: "Parts of two different CUDA or cuDNN installations were loaded together.",
+    Mismatch.CUDA: "A CUDA library is older than the one that {name} was built with.",
+    Mismatch.PLUGIN: "jax, jaxlib and the CUDA plugin are from different releases.",
+    Mismatch.PTXAS: "The ptxas or nvlink that was found is not a version that {name} can use.",
 }
 
 
@@ -34,7 +40,7 @@ def _packages(evidence: Evidence, install: Install) -> Iterator[Finding]:
     stale = cuda and builds.stale_part(install, cuda)
     plain = builds.pip_fix("reinstall", "Install the matching jaxlib", "pip picks it.", "pip install --upgrade jax")
     fix = builds.reinstall(evidence) if cuda else plain
-    if jax and jaxlib and not numbers(install.jaxlib_floor) <= numbers(jaxlib) <= numbers(jax):
+    if jax and jaxlib and not release(install.jaxlib_floor) <= release(jaxlib) <= release(jax):
         yield Finding(CAUSE, f"jax {jax} does not work with jaxlib {jaxlib}.", fixes=(fix,), topic="packages")
     elif stale:
         summary = f"{stale} is {packages[stale]}, but jaxlib is {jaxlib}. They have to be the same."
@@ -57,7 +63,7 @@ def _packages(evidence: Evidence, install: Install) -> Iterator[Finding]:
 
 def suits(copy: CudnnCopy, built: str | None) -> bool:
     """XLA's rule: the same major version, and a minor one at least as high."""
-    have, need = numbers(copy.version, 2), numbers(built, 2)
+    have, need = release(copy.version, 2), release(built, 2)
     return not have or not need or (have[0] == need[0] and (len(have) == 1 or have >= need))
 
 
@@ -82,14 +88,14 @@ def _cudnn(evidence: Evidence, install: Install) -> Iterator[Finding]:
         fixes.append(
             Fix(
                 "library-path",
-                "Restart without the shadowing folder",
+                "without the shadowing folder",
                 f"Takes {', '.join(shadows)} out of LD_LIBRARY_PATH.",
                 "Other libraries in that folder are no longer found.",
-                env={settings.LIBRARY_PATH: os.pathsep.join(f for f in path if f not in shadows) or None},
+                SetVariables({settings.LIBRARY_PATH: os.pathsep.join(f for f in path if f not in shadows) or None}),
             )
         )
     package = f"nvidia-cudnn-cu{builds.best_cuda(evidence)}"
-    requirement = f'"{package}>={".".join(map(str, numbers(built)))},<{numbers(built or "9")[0] + 1}"'
+    requirement = f'"{package}>={".".join(map(str, release(built)))},<{release(built or "9")[0] + 1}"'
     if install.torch_cudnn_pin and not suits(CudnnCopy("", install.torch_cudnn_pin, "pip"), built):
         change = f"PyTorch pins cuDNN {install.torch_cudnn_pin}, so it has to move as well."
         fixes.append(
@@ -110,22 +116,22 @@ def _cudnn(evidence: Evidence, install: Install) -> Iterator[Finding]:
 
 
 def _from_log(evidence: Evidence) -> Iterator[Finding]:
-    name = builds.NAMES[evidence.framework]
+    name = traits(evidence).name
     fixes: tuple[Fix, ...] = (builds.reinstall(evidence), builds.UNSHADOW)
-    if signal := evidence.signal("mismatch"):
-        summary = _SUMMARIES[signal.about].format(name=name)
+    if signal := evidence.signal(Mismatch):
+        summary = _SUMMARIES[signal.sign].format(name=name)
         if loaded := signal.values.get("loaded"):
             summary = f"cuDNN {loaded} loaded, but {name} was built with {signal.values['built']}."
-        if signal.about == "symbol" or (signal.about == "cudnn" and evidence.framework == "torch"):
+        if signal.means(Mismatch.SYMBOL) or (signal.means(Mismatch.CUDNN) and traits(evidence).pins_cudnn):
             fixes = fixes[::-1]
-        elif signal.about == "ptxas":
+        elif signal.means(Mismatch.PTXAS):
             fixes = (builds.FIND_PTXAS, fixes[0])
-        elif signal.about == "plugin":
+        elif signal.means(Mismatch.PLUGIN):
             fixes = fixes[:1]
         yield Finding(CAUSE, summary, (signal.cited,), fixes, topic="cudnn")
         return
-    failed, free = evidence.about("start"), free_memory(evidence)
-    if evidence.broken_setup or evidence.signal("driver-full", "pool-full"):
+    failed, free = evidence.signal(LibraryFailed.START), free_memory(evidence)
+    if evidence.broken_setup or evidence.signal(DriverFull, PoolFull):
         return
     if failed and free is not None and free >= LEAST_ROOM:
         yield Finding(

@@ -1,35 +1,42 @@
 """The job, or what the notebook keeps alive, is too big for the GPU."""
 
 from convmagic.diagnosis import shared_fixes
-from convmagic.diagnosis.shortage import Budget, Shortage, budget, shortage
-from convmagic.model.evidence import Evidence, Holder
-from convmagic.model.gpu_memory import LEAST_ROOM
-from convmagic.model.report import Finding, Fix
-from convmagic.model.units import plural, size
+from convmagic.diagnosis.jax_shortage import JaxShortage, jax_shortage, where_short
+from convmagic.diagnosis.other_shortage import OtherShortage, other_shortage
+from convmagic.diagnosis.rank import Rank, Stage
+from convmagic.model.evidence import Evidence, Holder, Shortage
+from convmagic.model.fix import Fix, ShowCode
+from convmagic.model.gpu_memory import CONTEXT, LEAST_ROOM
+from convmagic.model.messages import Reading
+from convmagic.model.report import Finding
+from convmagic.model.units import GIB, plural, size
 
 CAUSE = "out-of-memory"
+RANK = Rank(Stage.FAILURE, 60)
 
 
 def diagnose(evidence: Evidence) -> Finding | None:
-    short, memory = shortage(evidence), budget(evidence)
+    if other := other_shortage(evidence):
+        return _in_other_framework(other)
+    short, memory = where_short(evidence), jax_shortage(evidence)
     if short is None:
         return _oversized_plan(evidence)
     if memory is None:
         return _from_log(evidence, short) if short.where == "pool" else None
-    if memory.stale:
+    if memory.old_traceback:
         return Finding(
             CAUSE,
-            f"An earlier error's traceback still held {size(memory.stale.bytes)} of arrays, "
+            f"An earlier error's traceback still held {size(memory.old_traceback.bytes)} of arrays, "
             f"so {size(memory.request)} more did not fit.",
             memory.facts(),
             tuple(shared_fixes.drop_tracebacks(evidence, 0)),
         )
-    if memory.hoard:
-        return _hoarding(memory, memory.hoard)
+    if memory.leak:
+        return _leaking(memory, memory.leak)
     if short.where != "pool":
         summary = f"JAX's arrays fill {size(memory.peak)} of the GPU's {size(memory.usable)} and leave cuDNN no room."
         return _too_big(memory, summary, memory.peak + LEAST_ROOM) if memory.peak > LEAST_ROOM else None
-    if memory.is_attributed and memory.need <= memory.capacity and not (short.forecast or memory.is_full):
+    if memory.is_attributed and memory.need <= memory.capacity and not (short.foreseen or memory.is_full):
         return _from_log(evidence, short, memory.facts())  # the readings came too late to show it
 
     whole = (memory.usable or memory.reach) + memory.ram
@@ -54,19 +61,19 @@ def diagnose(evidence: Evidence) -> Finding | None:
     return _too_big(memory, summary, memory.need)
 
 
-def _too_big_or_crowded(memory: Budget) -> Finding:
+def _too_big_or_crowded(memory: JaxShortage) -> Finding:
     return Finding(
         CAUSE,
         f"The job needs {memory.need_against(0)[0]}, and the driver refused that much. "
         "Either it is too big for the GPU, or another process holds a part of it.",
         memory.facts(),
-        (*shared_fixes.shrink(memory.evidence, None, None), shared_fixes.find_others("See who else is there.")),
+        (*shared_fixes.shrink(memory.evidence), shared_fixes.find_others("See who else is there.")),
         alternatives=("gpu-contention",),
         how_to_tell="If it also fails with nothing else on the GPU, the job is too big.",
     )
 
 
-def _too_big(memory: Budget, summary: str, need: int) -> Finding:
+def _too_big(memory: JaxShortage, summary: str, need: int) -> Finding:
     evidence, available = memory.evidence, min(memory.limit, memory.largest_pool)
     facts = memory.facts()
     if largest := max((conv for conv in evidence.convs if conv.failed), key=lambda c: c.bytes, default=None):
@@ -76,7 +83,7 @@ def _too_big(memory: Budget, summary: str, need: int) -> Finding:
     fixes = (
         *shared_fixes.free_gpu(memory, need),
         *shared_fixes.shrink(evidence, need, available),
-        *shared_fixes.release(evidence.holders, need - available),
+        *shared_fixes.delete_arrays(evidence.holders, need - available),
         *shared_fixes.drop_tracebacks(evidence, memory.limit // 20),
     )
     # The peak may date from an earlier cell.
@@ -93,22 +100,22 @@ def _too_big(memory: Budget, summary: str, need: int) -> Finding:
     return Finding(CAUSE, summary, facts, fixes)
 
 
-def _hoarding(memory: Budget, hoard: Holder) -> Finding:
-    each = memory.request if hoard.like_request * 2 > hoard.count else hoard.bytes // hoard.count
+def _leaking(memory: JaxShortage, leak: Holder) -> Finding:
+    each = memory.request if leak.like_request * 2 > leak.count else leak.bytes // leak.count
     more = max((memory.comfortable_pool - memory.need) // max(each, 1) + 1, 1)
     outcome = f"the next {size(memory.request)} did not fit" if memory.request else "nothing more fitted"
     larger = shared_fixes.larger_pool(memory, f"That holds about {plural(more, 'more such array')}, then fills too.")
     crowd = f" Others hold {size(memory.foreign)}." if memory.foreign > memory.pool / 2 else ""
     keep_less = Fix(
         "keep-less",
-        f"Keep fewer arrays in {hoard.name}",
+        f"Keep fewer arrays in {leak.name}",
         f"Each one takes {size(each)}. Store a summary, or move each to RAM as it is made.",
         "A copy to the host for each array, and RAM to hold it.",
-        code="result = jax.device_get(result)  # before you store it",
+        ShowCode("result = jax.device_get(result)  # before you store it"),
     )
     return Finding(
         CAUSE,
-        f"{hoard.name} holds {plural(hoard.count, 'array')}, {size(hoard.bytes)} of JAX's {size(memory.pool)} pool, "
+        f"{leak.name} holds {plural(leak.count, 'array')}, {size(leak.bytes)} of JAX's {size(memory.pool)} pool, "
         f"and {outcome}.{crowd}",
         memory.facts(),
         (keep_less, *shared_fixes.drop_tracebacks(memory.evidence, memory.limit // 20), *larger),
@@ -119,27 +126,48 @@ def _hoarding(memory: Budget, hoard: Holder) -> Finding:
 
 def _oversized_plan(evidence: Evidence) -> Finding | None:
     """XLA warns of it while compiling. Any other message in the log says more."""
-    plan = evidence.about("program")
-    if plan is None or evidence.origin != "log" or any(signal.kind != "reading" for signal in evidence.signals):
+    plan = evidence.signal(Reading.PROGRAM)
+    if plan is None or evidence.origin != "log" or not all(signal.means(Reading) for signal in evidence.signals):
         return None
     return Finding(
         CAUSE,
         f"XLA plans {size(plan.size)} for a program, which is more than its pool has room for. It may fail to run.",
         (plan.cited,),
-        tuple(shared_fixes.shrink(evidence, None, None)),
+        tuple(shared_fixes.shrink(evidence)),
         alternatives=("pool-too-small",),
         how_to_tell="If that is under the GPU's size, a larger memory fraction is enough.",
     )
 
 
 def _from_log(evidence: Evidence, short: Shortage, facts: tuple[str, ...] = ()) -> Finding:
-    more = f"{size(short.signal.size)} more" if short.signal.size else "a request"
+    more = f"{size(short.size)} more" if short.size else "a request"
     return Finding(
         CAUSE,
         f"JAX's pool had no room for {more}. "
         "Either the job is too big for the GPU, or the pool is too small or in pieces.",
-        facts or (short.signal.cited,),
-        tuple(shared_fixes.shrink(evidence, None, None)),
+        facts or (short.fact,),
+        tuple(shared_fixes.shrink(evidence)),
         alternatives=("pool-too-small", "fragmentation"),
         how_to_tell="Run it once with XLA_PYTHON_CLIENT_ALLOCATOR=platform. If it still fails, the job is too big.",
     )
+
+
+def _in_other_framework(memory: OtherShortage) -> Finding:
+    evidence, usable, facts = memory.evidence, memory.usable, memory.facts
+    if memory.where == "outside":
+        return Finding(CAUSE, memory.left_cudnn, facts, tuple(shared_fixes.shrink(evidence)))
+    fixes = (
+        *shared_fixes.shrink(evidence, memory.need, usable - CONTEXT - memory.foreign if usable else None),
+        *shared_fixes.delete_arrays(evidence.holders, memory.request),
+        *shared_fixes.drop_tracebacks(evidence, (usable or GIB) // 20),
+    )
+    if not usable or memory.in_use is None:
+        summary = f"{memory.asked}. Either the job is too big for the GPU, or something else holds a part of it."
+        how = "nvidia-smi, before the job starts, shows what else is there."
+        return Finding(CAUSE, summary, facts, fixes, ("gpu-contention", "pool-too-small"), how)
+    held = f"{memory.asked} while it held {size(memory.in_use)} of the GPU's {size(usable)}."
+    if not (memory.idle and 0 < memory.request <= memory.idle + (memory.free or 0)):
+        return Finding(CAUSE, f"{held} The job is too big.", facts, fixes)
+    how = f"The {size(memory.idle)} in its cache is in pieces. If expandable segments do not help, the job is too big."
+    fixes += (shared_fixes.expandable_segments(evidence),)
+    return Finding(CAUSE, f"{held} That is a tight fit.", facts, fixes, ("fragmentation",), how)

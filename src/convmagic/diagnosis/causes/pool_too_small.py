@@ -1,17 +1,25 @@
-"""The job fits the GPU but not the limit of JAX's pool."""
+"""The job fits the GPU but not the limit of its framework's pool."""
 
 from convmagic.diagnosis import shared_fixes
-from convmagic.diagnosis.shortage import budget
+from convmagic.diagnosis.frameworks import traits
+from convmagic.diagnosis.jax_shortage import jax_shortage
+from convmagic.diagnosis.other_shortage import OtherShortage, other_shortage
+from convmagic.diagnosis.rank import Rank, Stage
 from convmagic.model.evidence import Evidence
+from convmagic.model.fix import Fix
+from convmagic.model.messages import PoolFull
 from convmagic.model.report import Finding
-from convmagic.model.units import size
+from convmagic.model.units import GIB, size
 
 CAUSE = "pool-too-small"
+RANK = Rank(Stage.FAILURE, 40)
 
 
 def diagnose(evidence: Evidence) -> Finding | None:
-    memory = budget(evidence)
-    if memory is None or memory.shortage.where != "pool" or memory.hoard or memory.stale:
+    if other := other_shortage(evidence):
+        return _in_other_framework(other) if other.where != "outside" and not other.is_crowded else None
+    memory = jax_shortage(evidence)
+    if memory is None or memory.shortage.where != "pool" or memory.leak or memory.old_traceback:
         return None
     if not (memory.over_limit or memory.outgrows_regions) or not (larger := shared_fixes.larger_pool(memory)):
         return None
@@ -35,10 +43,27 @@ def diagnose(evidence: Evidence) -> Finding | None:
         memory.facts(),
         (
             *larger,
-            *shared_fixes.release(evidence.holders, memory.past_stop),
+            *shared_fixes.delete_arrays(evidence.holders, memory.past_stop),
             *(shared_fixes.no_pool(evidence) if not memory.ram else ()),
             *shared_fixes.shrink(evidence, memory.need, room),
         ),
         alternatives=("gpu-contention",) if unread else (),
         how_to_tell="If a larger pool fails too, another process holds the rest." if unread else None,
     )
+
+
+def _in_other_framework(memory: OtherShortage) -> Finding | None:
+    cap, usable, asked = memory.cap, memory.usable, size(memory.request)
+    if memory.where == "workspace":
+        title, change = "Raise the layer's workspace argument", f"It is in MB; give it over {asked}."
+        fix = Fix("raise-workspace", title, change, "That much more memory.")
+        return Finding(CAUSE, f"The conv needs {asked} of workspace, more than its limit.", memory.facts, (fix,))
+    if memory.signal.means(PoolFull.ARENA):
+        summary = f"{memory.asked}, which is past its arena's limit."
+    elif cap and (cap < usable * 0.7 and memory.need <= usable if usable else cap % GIB == 0):
+        summary = f"{memory.asked}, and its pool is limited to {size(cap)}."
+    else:
+        return None
+    fix = Fix("raise-limit", "Raise the memory limit", traits(memory.evidence).raise_limit, "Less for other programs.")
+    how = "If it also fails with no limit, the job is too big."
+    return Finding(CAUSE, summary, memory.facts, (fix,), ("out-of-memory",), how)

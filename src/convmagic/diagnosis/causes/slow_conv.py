@@ -2,10 +2,15 @@
 
 import re
 
+from convmagic.diagnosis.frameworks import traits
+from convmagic.diagnosis.rank import Rank, Stage
 from convmagic.model.evidence import Conv, Evidence
-from convmagic.model.report import Finding, Fix
+from convmagic.model.fix import Fix, ShowCode
+from convmagic.model.messages import Reading, Slow
+from convmagic.model.report import Finding
 
 CAUSE = "slow-conv"
+RANK = Rank(Stage.WARNING, 20)
 _SECONDS = {"h": 3600, "m": 60, "s": 1, "ms": 0.001}
 _LARGE_FILTER = 16
 _UNGROUP = Fix(
@@ -13,19 +18,15 @@ _UNGROUP = Fix(
     "If vmap made the groups, loop instead",
     "vmap over filters or per-example gradients turns a conv into a grouped one. lax.map keeps it plain.",
     "The examples run one after another. Time both.",
-    code="jax.lax.map(per_example, batch)  # in place of jax.vmap(per_example)(batch)",
+    ShowCode("jax.lax.map(per_example, batch)  # in place of jax.vmap(per_example)(batch)"),
 )
 _CACHE = Fix(
     "compilation-cache",
     "Keep compiled programs between runs",
     "Then the search runs only once for each shape.",
     "Disk space.",
-    code='jax.config.update("jax_compilation_cache_dir", "jax-cache")',
+    ShowCode('jax.config.update("jax_compilation_cache_dir", "jax-cache")'),
 )
-_FALLBACK_ADVICE = {
-    "torch": "Let PyTorch time the algorithms that do work, with torch.backends.cudnn.benchmark = True, or upgrade it.",
-    "julia": "If the arrays are Float16, try Float32.",
-}
 
 
 def diagnose(evidence: Evidence) -> Finding | None:
@@ -33,29 +34,29 @@ def diagnose(evidence: Evidence) -> Finding | None:
         summary = (
             f"vmap turned {_name(made[0])} into a conv with {made[0].groups} groups, which can be slow on every step."
         )
-        return Finding(CAUSE, summary, fixes=(_UNGROUP,))
-    signal = evidence.about("fallback") or evidence.signal("slow")
+        return Finding(CAUSE, summary, fixes=(_UNGROUP,), mild=True)
+    signal = evidence.signal(Slow.FALLBACK) or evidence.signal(Slow)
     if signal is None:
         return None
     conv = next(iter(evidence.convs), None)
     took = _seconds(evidence)
-    if signal.about == "tuning":
+    if signal.means(Slow.TUNING):
         how_long = f"took at least {took:.1f} s" if took else "was slow"
         summary = f"Choosing an algorithm for {_name(conv)} {how_long}. That is paid once, at compile time."
         if conv and (side := conv.tensor("filter").extent("0") or 0) >= _LARGE_FILTER:
             summary += f" But a filter {side} wide can be slow on every step as well, so time one."
-        return Finding(CAUSE, summary, (signal.cited,), (_CACHE,) if evidence.framework == "jax" else ())
+        return Finding(CAUSE, summary, (signal.cited,), (_CACHE,) if evidence.framework == "jax" else (), mild=True)
     timing = f" Trying algorithms took at least {took:.1f} s." if took else ""
     summary = (
         f"cuDNN's preferred algorithms did not work for {_name(conv)}, so a fallback runs. "
         f"If that is slower, every step pays.{timing}"
     )
-    advice = _FALLBACK_ADVICE.get(evidence.framework, "Use channels in multiples of 8, and leave more memory free.")
-    fixes: tuple[Fix, ...] = (Fix("more-algorithms", "If the step is slow, widen cuDNN's choice", advice, ""),)
+    advice = traits(evidence).when_slow
+    fixes: tuple[Fix, ...] = (Fix("more-algorithms", "If the step is slow, widen cuDNN's choice", advice),)
     if grouped := [conv for conv in evidence.convs if (conv.groups or 1) > 1 and evidence.framework == "jax"]:
         summary += f" {len(grouped)} of the {len(evidence.convs)} convs have {grouped[0].groups} groups."
         fixes = (_UNGROUP, *fixes)
-    return Finding(CAUSE, summary, (signal.cited,), fixes)
+    return Finding(CAUSE, summary, (signal.cited,), fixes, mild=True)
 
 
 def _name(conv: Conv | None) -> str:
@@ -63,5 +64,5 @@ def _name(conv: Conv | None) -> str:
 
 
 def _seconds(evidence: Evidence) -> float:
-    times = " ".join(signal.values["time"] for signal in evidence.signals if signal.about == "took")
+    times = " ".join(signal.values["time"] for signal in evidence.signals if signal.means(Reading.TOOK))
     return sum(float(number) * _SECONDS[unit] for number, unit in re.findall(r"(\d+(?:\.\d+)?)(ms|[hms])", times))

@@ -1,10 +1,15 @@
 """The build has no code for this GPU's compute capability."""
 
 from convmagic.diagnosis import builds
+from convmagic.diagnosis.frameworks import traits
+from convmagic.diagnosis.rank import Rank, Stage
 from convmagic.model.evidence import Evidence
-from convmagic.model.report import Finding, Fix
+from convmagic.model.fix import Fix, ShowCommand
+from convmagic.model.messages import WrongGpu
+from convmagic.model.report import Finding
 
 CAUSE = "unsupported-gpu"
+RANK = Rank(Stage.SETUP, 30)
 
 
 def diagnose(evidence: Evidence) -> list[Finding]:
@@ -15,24 +20,23 @@ def diagnose(evidence: Evidence) -> list[Finding]:
             f"JAX's CUDA {cuda} build needs {builds.OLDEST_CAPABILITY[cuda]}."
         )
         return [Finding(CAUSE, summary, fixes=builds.use_cuda_12(evidence), topic="gpu")]
-    signal = evidence.signal("wrong-gpu")
+    signal = evidence.signal(WrongGpu)
     if signal is None:
         return []
-    name = builds.NAMES[evidence.framework]
+    name = traits(evidence).name
     other_build = Fix(
         "other-build",
         f"Install a build of {name} that covers this GPU",
         "A new GPU needs a build for a recent CUDA, and one below capability 7.5 a build for CUDA 12 or older. "
         "This shows the GPU's capability:",
-        "",
-        command="nvidia-smi --query-gpu=name,compute_cap,driver_version --format=csv",
+        action=ShowCommand("nvidia-smi --query-gpu=name,compute_cap,driver_version --format=csv"),
     )
     return [
         Finding(
             CAUSE,
             f"This build of {name} has no code that this GPU and its driver can run.",
             (signal.cited,),
-            (builds.FIND_PTXAS, other_build) if "ptxas" in signal.quote else (other_build,),
+            (builds.FIND_PTXAS, other_build) if evidence.signal(WrongGpu.PTXAS) else (other_build,),
             alternatives=("driver", "library-mismatch"),
             how_to_tell="If the build does list this GPU's capability, the driver or ptxas is too old for it.",
             topic="gpu",

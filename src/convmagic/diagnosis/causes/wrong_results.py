@@ -3,10 +3,14 @@
 import contextlib
 import math
 
+from convmagic.diagnosis.rank import Rank, Stage
 from convmagic.model.evidence import Conv, Evidence
-from convmagic.model.report import Finding, Fix
+from convmagic.model.fix import Fix
+from convmagic.model.messages import DifferentResults
+from convmagic.model.report import Finding
 
 CAUSE = "wrong-results"
+RANK = Rank(Stage.WARNING, 10)
 _ROUNDING = {"f16": 2**-11, "bf16": 2**-8, "f32": 2**-24, "f64": 2**-53}
 
 
@@ -14,7 +18,7 @@ def diagnose(evidence: Evidence) -> Finding | None:
     if evidence.trial and evidence.trial.outcome == "wrong":
         summary = f"The test conv gave a wrong result: {evidence.trial.detail}."
         return Finding(CAUSE, summary, how_to_tell="Try another GPU, or another cuDNN.", topic="trial")
-    signal = evidence.signal("different-results")
+    signal = evidence.signal(DifferentResults)
     if signal is None:
         return None
     difference = _largest_difference(evidence)
@@ -36,7 +40,7 @@ def diagnose(evidence: Evidence) -> Finding | None:
         "XLA tests with random data, so your own may fare better. If it differs there too, keep the layer in float32.",
         "One slow step.",
     )
-    facts = tuple(signal.cited for signal in evidence.signals if signal.kind == "different-results")
+    facts = tuple(signal.cited for signal in evidence.signals if signal.means(DifferentResults))
     return Finding(CAUSE, summary, facts[:4], (compare,))
 
 

@@ -2,9 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import replace
 
-from convmagic import diagnosis
 from convmagic.logs.excerpt import CappedText, fold_repeats
 from convmagic.model import settings
 from convmagic.model.evidence import Evidence
@@ -19,10 +17,10 @@ _SHARED_VARIABLES = (*settings.RELEVANT, *settings.TENSORFLOW_ONLY, *settings.TO
 _ORDINARY_WORDS = {"root", "user", "localhost", "host", "main", "cuda", "jax", "gpu", "python"}
 
 
-def bug_report(report: Report, private_words: Mapping[str, str]) -> str:
-    evidence = _without_other_people(report.evidence)
+def markdown(report: Report, private_words: Mapping[str, str]) -> str:
+    evidence = report.evidence
     sections = [
-        ("Diagnosis", "text", report_text(diagnosis.diagnose(evidence), for_shell=True)),
+        ("Diagnosis", "text", report_text(report, for_shell=True)),
         ("Versions", "text", "\n".join(_versions(evidence))),
         ("Settings", "text", "\n".join(f"{k}={v}" for k, v in evidence.env.items() if k in _SHARED_VARIABLES)),
         ("Reproduction", "python", next(filter(None, map(reproduction.script, evidence.convs)), "")),
@@ -32,14 +30,6 @@ def bug_report(report: Report, private_words: Mapping[str, str]) -> str:
         f"### {title}\n\n{_fenced(body, language)}" for title, language, body in sections if body.strip()
     )
     return _redacted(printable(text), private_words)
-
-
-def _without_other_people(evidence: Evidence) -> Evidence:
-    gpus = tuple(
-        replace(gpu, uuid=None, others=tuple(replace(process, name=None) for process in gpu.others))
-        for gpu in evidence.gpus
-    )
-    return replace(evidence, gpus=gpus)
 
 
 def _versions(evidence: Evidence) -> list[str]:

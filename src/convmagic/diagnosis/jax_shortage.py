@@ -1,56 +1,47 @@
 """What a JAX job that ran out of GPU memory needed, set against that GPU's memory."""
 
 from dataclasses import dataclass
-from typing import Literal
 
-from convmagic.model.evidence import Evidence, Holder, Signal
+from convmagic.model.evidence import Evidence, Holder, Shortage
 from convmagic.model.gpu_memory import LEAST_ROOM, GpuMemory, gpu_memory
-from convmagic.model.units import numbers, plural, size, sizes_apart
+from convmagic.model.messages import BackendFailed, DriverFull, LibraryFailed, PoolFull, Reading
+from convmagic.model.units import plural, release, size, sizes_apart
 
 # Any pool has some holes, so one that is fuller than this is simply full: joining them would buy next to nothing.
 _FULL = 0.95
 _LEAST_REPEATS = 4
 
 
-@dataclass(frozen=True)
-class Shortage:
-    """Where memory ran out, by the messages alone."""
-
-    where: Literal["pool", "outside", "maybe-outside"]
-    signal: Signal
-
-    @property
-    def forecast(self) -> bool:
-        return self.signal.about == "forecast"
-
-
 def free_memory(evidence: Evidence) -> int | None:
     """The log's own reading is closer to the failure than ours."""
-    logged = evidence.reading("free")
+    logged = evidence.reading(Reading.FREE)
     return evidence.gpu.free if logged is None and evidence.gpu else logged
 
 
-def shortage(evidence: Evidence) -> Shortage | None:
+def where_short(evidence: Evidence) -> Shortage | None:
+    """By the messages alone, or as a check foresees it."""
     if evidence.on_host or evidence.framework != "jax":
         return None
-    first = evidence.signal("pool-full", "driver-full")
+    if evidence.foreseen:
+        return evidence.foreseen
+    first = evidence.signal(PoolFull, DriverFull)
     if first and not first.in_error:
-        first = evidence.signal("driver-full") or first
+        first = evidence.signal(DriverFull) or first
     if first:
-        return Shortage("pool" if first.kind == "pool-full" else "outside", first)
-    vague = evidence.signal("library-failed")
+        return Shortage("pool" if first.means(PoolFull) else "outside", first.cited, first.size)
+    vague = evidence.signal(LibraryFailed)
     if vague is None or evidence.broken_setup:
         return None
     free = free_memory(evidence)
     if free is None:
-        return Shortage("maybe-outside", vague)
+        return Shortage("maybe-outside", vague.cited)
     # With memory to spare, a library's vague failure is not about memory.
-    return Shortage("outside", vague) if free < LEAST_ROOM else None
+    return Shortage("outside", vague.cited) if free < LEAST_ROOM else None
 
 
 @dataclass(frozen=True)
-class Budget(GpuMemory):
-    """The failing GPU's memory at the failure."""
+class JaxShortage(GpuMemory):
+    """The failing GPU's memory at the failure, with what the job asked of it."""
 
     in_use: int
     evidence: Evidence
@@ -58,7 +49,7 @@ class Budget(GpuMemory):
 
     @property
     def request(self) -> int:
-        return self.shortage.signal.size or 0
+        return self.shortage.size or 0
 
     @property
     def least_need(self) -> int:
@@ -68,7 +59,7 @@ class Budget(GpuMemory):
         resident = max(self.in_use, min(self.evidence.program_arguments or 0, self.peak))
         needs = [
             resident + max(self.request, self.evidence.program_bytes or 0),
-            self.evidence.reading("program") or 0,
+            self.evidence.reading(Reading.PROGRAM) or 0,
         ]
         if len(self.evidence.gpus_in_use) < 2:  # sharded convs have their global shapes
             needs += [conv.bytes for conv in self.evidence.convs if conv.failed]
@@ -78,23 +69,23 @@ class Budget(GpuMemory):
     def is_full(self) -> bool:
         """Whether what is certain explains the failure, however well the pool were packed."""
         room = min(self.limit, self.reach)
-        return self.least_need > room or (not self.shortage.forecast and self.in_use > room * _FULL)
+        return self.least_need > room or (not self.shortage.foreseen and self.in_use > room * _FULL)
 
     @property
     def need(self) -> int:
         """The failure frees arrays. If what is left does not explain it, the pool's peak does."""
-        if self.shortage.forecast or self.is_full or self._needs_one_region(self.in_use):
+        if self.shortage.foreseen or self.is_full or self._needs_one_region(self.in_use):
             return self.least_need
         return max(self.least_need, self.peak + self.request)
 
     @property
     def over_limit(self) -> bool:
-        return self.need > self.limit or (not self.shortage.forecast and self.in_use > self.limit * _FULL)
+        return self.need > self.limit or (not self.shortage.foreseen and self.in_use > self.limit * _FULL)
 
     @property
     def outgrows_regions(self) -> bool:
         """A growing pool has room for the request only in its regions and a new one together."""
-        return self._needs_one_region(self.in_use if self.shortage.forecast else self.peak)
+        return self._needs_one_region(self.in_use if self.shortage.foreseen else self.peak)
 
     def _needs_one_region(self, held: int) -> bool:
         return self.allocator.kind == "growing" and self.request > self.room_beside(held)
@@ -123,7 +114,7 @@ class Budget(GpuMemory):
     def need_against(self, room: int) -> tuple[str, str]:
         """Both in words. A forecast's need includes an estimate of cuDNN's scratch space."""
         need, other = sizes_apart(self.need, room)
-        return f"{'about' if self.shortage.forecast else 'at least'} {need}", other
+        return f"{'about' if self.shortage.foreseen else 'at least'} {need}", other
 
     @property
     def cut_short(self) -> bool:
@@ -134,11 +125,11 @@ class Budget(GpuMemory):
     def recovers(self) -> bool:
         """Whether JAX can use memory that is freed now, with no restart."""
         # Seen with JAX 0.11.2: XLA aborts the process when a preallocated pool that was cut short grows.
-        aborts = self.cut_short and not (0,) < numbers(self.evidence.jax_version) < (0, 11)
-        return not aborts and self.evidence.origin != "crash" and self.evidence.signal("backend-failed") is None
+        aborts = self.cut_short and not (0,) < release(self.evidence.jax_version) < (0, 11)
+        return not aborts and self.evidence.origin != "crash" and self.evidence.signal(BackendFailed) is None
 
     @property
-    def hoard(self) -> Holder | None:
+    def leak(self) -> Holder | None:
         """A holder that gains an array each step, and so would fill a pool of any size."""
         for holder in self.evidence.holders:
             repeats = holder.count if holder.grows else holder.like_request
@@ -147,7 +138,7 @@ class Budget(GpuMemory):
         return None
 
     @property
-    def stale(self) -> Holder | None:
+    def old_traceback(self) -> Holder | None:
         """An old traceback, without which the job would have fitted."""
         for holder in self.evidence.holders:
             if holder.kind == "earlier-traceback" and self.need - holder.bytes <= self.pool < self.need:
@@ -156,12 +147,12 @@ class Budget(GpuMemory):
 
     def facts(self) -> tuple[str, ...]:
         name = f"GPU {self.gpu.ordinal}" + (f" ({self.gpu.name})" if self.gpu.name else "")
-        facts = [self.shortage.signal.cited]
+        facts = [self.shortage.fact]
         if self.free is None:
             facts.append(f"The driver gave no reading for {name}, so only JAX's own figures are known.")
-        elif not self.shortage.forecast:
+        elif not self.shortage.foreseen:
             facts.append(f"{name} has {size(self.usable)} to give out; {size(self.free)} was free.")
-        if self.gpu.pool and not self.shortage.forecast:
+        if self.gpu.pool and not self.shortage.foreseen:
             facts.append(
                 f"JAX's pool held {size(self.pool)} of a possible {size(self.limit)}. "
                 f"{size(self.in_use)} was in use, and {size(self.peak)} at its peak."
@@ -174,13 +165,13 @@ class Budget(GpuMemory):
         return tuple(facts)
 
 
-def budget(evidence: Evidence) -> Budget | None:
+def jax_shortage(evidence: Evidence) -> JaxShortage | None:
     """None unless GPU memory ran out, and there are readings of the place where it did."""
-    short = shortage(evidence)
+    short = where_short(evidence)
     if short is None or evidence.gpu is None:
         return None
     memory = gpu_memory(evidence, evidence.gpu)
     known = memory.usable and memory.free is not None
     if not (known or (short.where == "pool" and memory.gpu.pool and memory.limit)):
         return None
-    return Budget(**vars(memory), evidence=evidence, shortage=short)
+    return JaxShortage(**vars(memory), evidence=evidence, shortage=short)

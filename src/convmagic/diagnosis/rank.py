@@ -1,0 +1,15 @@
+"""Where a cause stands among the others."""
+
+from enum import Enum, auto
+from typing import NamedTuple
+
+
+class Stage(Enum):
+    SETUP = auto()  # a flaw in the installation or the settings. Any number can hold at once.
+    FAILURE = auto()  # what ended the job. The first to answer wins, so each may assume that those before it declined.
+    WARNING = auto()  # the job runs. Any number can hold at once.
+
+
+class Rank(NamedTuple):
+    stage: Stage
+    order: int  # within the stage, the lowest first

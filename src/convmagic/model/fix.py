@@ -1,0 +1,98 @@
+"""A fix: what it is called, what it changes and costs, and its action."""
+
+import json
+import shlex
+from dataclasses import dataclass
+from enum import Enum
+from typing import Literal
+
+from convmagic.model import settings
+
+Env = dict[str, str | None]  # None unsets
+
+
+class Start(Enum):
+    """How new settings come into force. The value is the verb for it."""
+
+    RESTART = "Restart"
+    IN_PLACE = "Continue"  # nothing has read them yet
+    ELSEWHERE = "Run it"  # the job was another process's
+
+
+@dataclass(frozen=True)
+class SetVariables:
+    env: Env
+    whole: bool = False  # these are whole values, not flags to merge
+    start: Start = Start.RESTART
+
+
+@dataclass(frozen=True)
+class FreeMemory:
+    """In the running kernel."""
+
+    holder: Literal["torch-cache", "tracebacks"]
+    lines: str | None = None
+
+
+@dataclass(frozen=True)
+class ShowCode:
+    lines: str | None
+
+
+@dataclass(frozen=True)
+class ShowCommand:
+    lines: str
+
+
+@dataclass(frozen=True)
+class Fix:
+    id: str
+    what: str  # the title. For SetVariables, its words after the verb: "with a smaller pool".
+    change: str
+    cost: str = ""
+    action: SetVariables | FreeMemory | ShowCode | ShowCommand | None = None
+    cheap: bool = False  # `cost` reassures, as in "Full speed."
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def title(self) -> str:
+        return f"{self.action.start.value} {self.what}" if isinstance(self.action, SetVariables) else self.what
+
+    @property
+    def env(self) -> Env:
+        return self.action.env if isinstance(self.action, SetVariables) else {}
+
+    @property
+    def restart(self) -> bool:
+        return isinstance(self.action, SetVariables) and self.action.start is not Start.IN_PLACE
+
+    @property
+    def automatic(self) -> bool:
+        """Whether convmagic can carry it out."""
+        return isinstance(self.action, SetVariables | FreeMemory)
+
+    @property
+    def lines(self) -> str | None:
+        """What to paste to do this by hand."""
+        if not isinstance(self.action, SetVariables):
+            return self.action.lines if self.action else None
+        if settings.LIBRARY_PATH in self.env:  # only read when a process starts
+            return shell_lines(self.env) + "  # before Jupyter starts"
+        return env_lines(self.env)
+
+
+def shell_lines(env: Env) -> str:
+    return "\n".join(
+        f"unset {shlex.quote(name)}" if value is None else f"export {name}={shlex.quote(value)}"
+        for name, value in env.items()
+    )
+
+
+def env_lines(env: Env) -> str:
+    lines = ["import os"]
+    for name, value in env.items():
+        if value is None:
+            lines.append(f"os.environ.pop({json.dumps(name)}, None)")
+        else:
+            lines.append(f'os.environ["{name}"] = {json.dumps(value, ensure_ascii=False)}')
+    return "\n".join(lines)

@@ -1,0 +1,56 @@
+"""What the table in `messages.py` is made of. A sign is the meaning that several libraries' messages share."""
+
+import re
+from collections.abc import Iterator
+from enum import Enum
+from typing import NamedTuple
+
+TOKEN = re.compile(r"(…|\{[a-z]+\})")
+
+
+class Library(NamedTuple):
+    name: str
+
+    def __call__(self, *texts: str, not_before: str | None = None, not_after: str | None = None) -> "list[Message]":
+        return [Message(self, text, not_before, not_after) for text in texts]
+
+
+class Message(NamedTuple):
+    library: Library
+    text: str
+    not_before: str | None  # a regex that cancels the match if it comes soon after
+    not_after: str | None  # likewise, if it ends where the match begins
+
+    @property
+    def literals(self) -> list[str]:
+        """The fixed parts of its text, in lower case."""
+        return TOKEN.split(self.text.lower())[::2]
+
+
+class Sign(Enum):
+    messages: list[Message]
+
+    def __new__(cls, *groups: list[Message]) -> "Sign":
+        sign = object.__new__(cls)
+        sign._value_ = len(cls.__members__)
+        sign.messages = [message for group in groups for message in group]
+        return sign
+
+    @classmethod
+    def every(cls) -> Iterator["Sign"]:
+        """The members of this family and of those below it, in the table's order."""
+        yield from cls
+        for family in cls.__subclasses__():
+            yield from family.every()
+
+
+class Fault(Sign):
+    """Something failed."""
+
+
+class SetupFault(Fault):
+    """The installation is at fault, so the errors that follow say nothing about memory or convs."""
+
+
+class Caution(Sign):
+    """The job runs. A cell that passes is searched for these."""

@@ -1,0 +1,44 @@
+"""Walks what objects refer to, as the garbage collector sees it, so that none of the user's code runs."""
+
+import gc
+import itertools
+import math
+import time
+import types
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any
+
+_PLAIN = (type, str, bytes, int, float, types.NoneType, types.CodeType, types.BuiltinFunctionType)
+# These lead to the shell, and from there to every variable.
+SHELL_PACKAGES = ("IPython", "ipykernel", "ipywidgets", "traitlets", "logging", "convmagic", "google")
+
+
+def reachable(
+    roots: Iterable[Any],
+    children: Callable[[Any], Iterable[Any]],
+    seen: set[int],
+    most: int,
+    until: float = math.inf,
+) -> Iterator[Any]:
+    """The nearest objects first, each once. It stops at about `most` objects, or at the monotonic time `until`."""
+    queue = list(roots)
+    for count, value in enumerate(queue):
+        if count % 256 == 255 and time.monotonic() > until:
+            return
+        if id(value) not in seen and not issubclass(type(value), _PLAIN):
+            seen.add(id(value))
+            yield value
+            queue += itertools.islice(children(value), max(most - len(queue), 0))
+
+
+def referents(value: Any) -> Iterable[Any]:
+    """A plain container is not copied, since it may be huge."""
+    if type(value) in (list, tuple):
+        return value  # type: ignore[no-any-return]
+    return value.values() if type(value) is dict else gc.get_referents(value)
+
+
+def is_opaque(kind: type, packages: Collection[str] = ()) -> bool:
+    """Whether it belongs to the shell, to one of `packages`, or, as an extension's type may, to no module."""
+    module = getattr(kind, "__module__", None)
+    return module is None or (package := str(module).partition(".")[0]) in SHELL_PACKAGES or package in packages
