@@ -67,6 +67,13 @@ def test_no_fix_id_is_gone_and_the_docs_list_them_all():
     assert fix_ids() - set(documented) == set()
 
 
+def test_each_cause_has_its_section_in_the_docs():
+    sections = re.findall(r"(?m)^## (.*)", (RELEASED.parents[1] / "docs/causes.md").read_text())
+    files = Path(convmagic.__file__).parent.glob("diagnosis/causes/[a-z]*.py")
+    causes = {re.search(r'CAUSE = "(.*)"', file.read_text())[1] for file in files}
+    assert "headroom" in causes and causes - set(sections) == set()
+
+
 def test_the_command_and_its_exit_statuses(monkeypatch):
     assert json.loads(command("explain", "-", "--json", input=LOG.read_text()).stdout)["cause"] == "headroom"
     assert command("explain", LOG, "--report").stdout.startswith("### Diagnosis")
