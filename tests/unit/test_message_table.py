@@ -1,11 +1,15 @@
 """The one table serves pasted logs, live errors and stored evidence alike."""
 
+import io
 import json
+import pkgutil
 import re
 
 import pytest
 
 import convmagic
+from convmagic.diagnosis import causes
+from convmagic.logs import files
 from convmagic.logs.reader import read_log
 from convmagic.model.evidence import Evidence, Signal
 from convmagic.model.messages import Reading, Sign
@@ -23,6 +27,17 @@ def test_every_row_is_found_by_its_own_text_and_is_there_once():
         if not read_log(f"cuda {line} .\n").signal(sign):
             lost.append(text)
     assert (lost, len({text for _, text in rows})) == ([], len(rows))
+
+
+def test_no_two_causes_share_a_rank():
+    names = [file.name for file in pkgutil.iter_modules(causes.__path__)]
+    assert len({pkgutil.resolve_name(f"{causes.__name__}.{name}:RANK") for name in names}) == len(names) > 1
+
+
+@pytest.mark.parametrize("data", [b"\x93NUMPY" + bytes(500), bytes(100)])
+def test_a_file_of_zeros_is_no_log(data):
+    with pytest.raises(files.LogError, match="binary"):
+        list(files.read_stream(io.BytesIO(data), "x"))
 
 
 def test_every_sign_survives_being_stored():
@@ -53,6 +68,9 @@ def test_an_error_of_pytorchs_that_is_explained_when_pasted_is_ours_live(message
     "error",
     [
         RuntimeError("the last job hit CUDA out of memory. Tried to allocate 2.00 GiB"),
+        ValueError("conversion of shard 3 failed: [Errno 12] Cannot allocate memory"),
+        RuntimeError("Unable to load checkpoint: Cannot allocate memory"),
+        AssertionError("CUDA out of memory was expected"),
         KeyError("CUDA error: out of memory"),
         RuntimeError("CUDA error: device-side assert triggered"),
         ValueError("INTERNAL: my own check failed"),

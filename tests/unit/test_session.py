@@ -15,6 +15,7 @@ from convmagic.diagnosis import diagnose
 from convmagic.model.evidence import Evidence
 from convmagic.probes import install
 from convmagic.session import HANDOVER_VARIABLE
+from convmagic.session.fix_history import Applied
 from convmagic.session.front_end import CardAddress
 from convmagic.session.session import Session
 
@@ -119,6 +120,12 @@ def test_an_offer_ends_when_the_cell_passes_or_a_check_is_clean_but_not_at_a_pas
     session.show(FAILURE, "train()")
     session.show(diagnose(Evidence("check")))
     assert (session.apply("smaller-pool").tone, front_end.cards[0].closed) == ("refused", True)
+
+
+def test_undoing_a_variable_of_unknown_timing_restarts(start):
+    session, _ = start()
+    session.history.entries.append(Applied("other", "Restart with it", "a cause", {"OTHER": "1"}, {"OTHER": None}))
+    assert session.undo().headline == "Restarting the kernel…"
 
 
 def test_a_problem_is_mentioned_once_and_no_problem_never(start):

@@ -1,6 +1,7 @@
 """Turns a log file's bytes into pieces of text."""
 
 import os
+import re
 from collections.abc import Iterator
 from typing import BinaryIO
 
@@ -29,7 +30,7 @@ def read_stream(stream: BinaryIO, name: str) -> Iterator[str]:
     # UTF-8, or what a byte-order mark says. Messages are ASCII, so other bytes can be replaced.
     for piece in webencodings.iter_decode(iter(lambda: stream.read(_CHUNK), b""), "utf-8")[0]:
         text = piece.replace("\0", "")
-        if length == 0 and _is_binary(text[:4096]):
+        if length == 0 and _is_binary(piece[:4096]):
             raise LogError(f"{name} is a binary file, not a log")
         length += len(piece)
         if length > LIMIT:
@@ -41,7 +42,8 @@ def read_stream(stream: BinaryIO, name: str) -> Iterator[str]:
 
 
 def _is_binary(start: str) -> bool:
-    return sum(character < " " and character not in "\b\t\n\f\r\x1b" for character in start) > len(start) / 25
+    """A single NUL between letters is UTF-16 that lacks its mark."""
+    return len(re.findall(r"[\x01-\x07\x0b\x0e-\x1a\x1c-\x1f]|\x00\x00", start)) > len(start) / 25
 
 
 def _too_large(name: str) -> LogError:

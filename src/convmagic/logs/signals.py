@@ -3,20 +3,12 @@
 import itertools
 import re
 from collections.abc import Iterator
-from functools import cache
 
 from convmagic.logs.vocabulary import Vocabulary
 from convmagic.model.evidence import Signal
 from convmagic.model.messages import Sign
-from convmagic.model.signs import TOKEN, Message
+from convmagic.model.signs import Message
 
-_PIECES = {
-    "…": r".{0,1500}?",
-    "{size}": r"(?P<size>\d{1,20}(?:\.\d{1,9})?) ?(?P<unit>[kmgtp]i?b?|bytes|b)\b",
-    "{map}": r"(?P<map>[*x_]{100})",
-    "{libcu}": r"(?P<library>libcu(?!rl\b|ps\b|da\.so:)\S{0,200})",  # not libcurl, libcups or the driver's link
-    "{bytes}": r"(?P<size>\d{1,20})\b",
-}
 _DEVICE = re.compile(
     r"(?:on device(?: ordinal)? |gpu_(?=\d+_bfc)|device cuda:|\[(?=\d+\] failed)|\bgpu (?=\d+(?:;| has)))(\d{1,3})"
 )
@@ -59,7 +51,7 @@ def _matches(sign: Sign, message: Message, text: str, flat: str, in_error: bool)
     if first < 0:
         return
     kept = 0
-    for tries, match in enumerate(_pattern(message.text).finditer(flat, max(first - _LONGEST_MESSAGE, 0))):
+    for tries, match in enumerate(message.pattern.finditer(flat, max(first - _LONGEST_MESSAGE, 0))):
         if kept == _MOST_MATCHES or tries == _MOST_TRIES:
             return
         start, end = match.span()
@@ -78,16 +70,3 @@ def _matches(sign: Sign, message: Message, text: str, flat: str, in_error: bool)
         cited = quote(text[line_start:line_end].replace("\n", " "), start - line_start)
         kept += 1
         yield start, Signal(sign, cited, size, int(device[1]) if device else None, in_error, values)
-
-
-@cache
-def _pattern(template: str) -> re.Pattern[str]:
-    pieces = TOKEN.split(template)
-    for at, piece in enumerate(pieces):
-        if at % 2 == 0:
-            pieces[at] = re.escape(piece.lower())
-        elif piece in _PIECES:
-            pieces[at] = _PIECES[piece]
-        else:
-            pieces[at] = rf"(?P<{piece[1:-1]}>\S{{0,200}})"
-    return re.compile("".join(pieces))

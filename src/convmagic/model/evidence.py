@@ -1,10 +1,11 @@
 """What is known about one failure or check: frozen, JSON-safe data. Sizes are bytes, and None is unknown."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Literal
 
+from convmagic.model import settings
 from convmagic.model.convs import Conv, ConvKind, Place, Shape, Tensor
 from convmagic.model.messages import DriverFull, HostFull, PinnedHostFull, PoolFull, Reading
 from convmagic.model.plan import Batch, Plan, Share
@@ -92,11 +93,11 @@ class Evidence:
         """Whether it describes this notebook, so that its fixes can be applied."""
         return self.origin in ("live", "warning", "check", "crash")
 
-    def still_unread(self, variables: Iterable[str]) -> bool:
+    def still_unread(self, variables: Collection[str]) -> bool:
         """Whether setting them takes no restart."""
         if self.origin == "crash":
-            return set(variables).isdisjoint(self.read_since)
-        return self.origin == "check" and self.install is not None and set(variables).isdisjoint(self.install.fixed)
+            return settings.unread(variables, self.read_since)
+        return self.origin == "check" and self.install is not None and settings.unread(variables, self.install.fixed)
 
     @property
     def broken_setup(self) -> Signal | None:

@@ -1,6 +1,6 @@
 """JAX's environment variables, read the way JAX reads them."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 ALLOCATOR = "XLA_PYTHON_CLIENT_ALLOCATOR"
@@ -16,6 +16,8 @@ TORCH_ALLOCATORS = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")  # PyTorch 
 READ_AT_START = (PREALLOCATE, ALLOCATOR, *FRACTIONS, PINNED_HOST_LIMIT, XLA_FLAGS)  # of JAX's backend
 RELEVANT = (*READ_AT_START, VISIBLE_DEVICES, PLATFORMS)
 TENSORFLOW_ONLY = ("TF_FORCE_GPU_ALLOW_GROWTH", "TF_GPU_ALLOCATOR")
+# Where it is known when a variable is read, a change before then takes no restart.
+TIMED = (*RELEVANT, *TORCH_ALLOCATORS, *TENSORFLOW_ONLY, "JAX_PLATFORM_NAME")
 _ALSO_READ = (LIBRARY_PATH, *TORCH_ALLOCATORS, *TENSORFLOW_ONLY, UNIFIED_MEMORY)
 
 
@@ -27,6 +29,11 @@ def relevant(env: Mapping[str, str]) -> dict[str, str]:
 
 def is_misspelt(name: str) -> bool:
     return bool(relevant({name: ""})) and name not in (*RELEVANT, *_ALSO_READ, "JAX_PLATFORM_NAME")
+
+
+def unread(names: Collection[str], read: Iterable[str]) -> bool:
+    """Whether changing these takes no restart. Any variable that is not known here may have been read."""
+    return all(name in TIMED or is_misspelt(name) for name in names) and set(names).isdisjoint(read)
 
 
 def preallocates(env: Mapping[str, str]) -> bool:

@@ -3,9 +3,17 @@
 import re
 from collections.abc import Iterator
 from enum import Enum
+from functools import cache
 from typing import NamedTuple
 
-TOKEN = re.compile(r"(…|\{[a-z]+\})")
+_TOKEN = re.compile(r"(…|\{[a-z]+\})")
+_PIECES = {
+    "…": r".{0,1500}?",
+    "{size}": r"(?P<size>\d{1,20}(?:\.\d{1,9})?) ?(?P<unit>[kmgtp]i?b?|bytes|b)\b",
+    "{map}": r"(?P<map>[*x_]{100})",
+    "{libcu}": r"(?P<library>libcu(?!rl\b|ps\b|da\.so:)\S{0,200})",  # not libcurl, libcups or the driver's link
+    "{bytes}": r"(?P<size>\d{1,20})\b",
+}
 
 
 class Library(NamedTuple):
@@ -24,7 +32,20 @@ class Message(NamedTuple):
     @property
     def literals(self) -> list[str]:
         """The fixed parts of its text, in lower case."""
-        return TOKEN.split(self.text.lower())[::2]
+        return _TOKEN.split(self.text.lower())[::2]
+
+    @property
+    def pattern(self) -> re.Pattern[str]:
+        """For text in lower case."""
+        return _pattern(self.text)
+
+
+@cache
+def _pattern(text: str) -> re.Pattern[str]:
+    parts = _TOKEN.split(text)
+    parts[::2] = (re.escape(literal.lower()) for literal in parts[::2])
+    parts[1::2] = (_PIECES.get(gap) or rf"(?P<{gap[1:-1]}>\S{{0,200}})" for gap in parts[1::2])
+    return re.compile("".join(parts))
 
 
 class Sign(Enum):

@@ -82,7 +82,7 @@ class Convcheck:
 
 
 def _parse(line: str) -> Any:
-    if re.search(r"(?:^|\s)--batch", line):
+    if line.startswith("--batch"):
         raise UsageError(
             "--batch goes before a call, as in %convcheck --batch images,labels:0 step(state, images, labels)"
         )

@@ -59,7 +59,7 @@ def _children(value: Any, through_code: bool) -> Iterable[Any]:
         return [*(value.__closure__ or ()), sys.modules.get(value.__module__)] if through_code else ()
     if issubclass(kind, types.ModuleType):
         return _variables(vars(value)).values() if through_code and _is_users(value) else ()
-    inside = () if references.is_opaque(kind, _LIBRARIES) else references.referents(value)
+    inside = () if references.is_opaque(kind, _LIBRARIES) else references.referents(value, _MOST_CHILDREN)
     # A frame leads to every module; a generator's own variables are among its referents.
     return (child for child in inside if kind in (list, tuple) or type(child) is not dict or "__name__" not in child)
 

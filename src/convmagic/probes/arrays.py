@@ -90,7 +90,9 @@ def _arrays_in(root: Any, seen: set[int], until: float) -> Iterator[Any]:
     def children(value: Any) -> Iterable[Any]:
         kind = type(value)
         return (
-            () if issubclass(kind, _CODE + array_types) or references.is_opaque(kind) else references.referents(value)
+            ()
+            if issubclass(kind, _CODE + array_types) or references.is_opaque(kind)
+            else references.referents(value, _MOST_OBJECTS_A_NAME)
         )
 
     found = references.reachable([root], children, seen, _MOST_OBJECTS_A_NAME, until)

@@ -70,15 +70,16 @@ def _raiser(error: BaseException) -> "Framework | None":
         return None
     modules = [str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_tb(error.__traceback__)]
     package = modules[-1].partition(".")[0] if modules and type(error) is not ValueError else None
-    message = str(error)
+    message = "" if type(error) is AssertionError else str(error)
     if package == "torch" or _begins_as(PyTorch, re.sub(_FROM_WORKER, "", message)):
         return "torch"
     return "jax" if package == "jax" or re.match(_STATUS, message) or _begins_as(Jax, message) else None
 
 
 def _begins_as(library: Library, message: str) -> bool:
-    openings = (row.literals[0] for sign in Fault.every() for row in sign.messages if row.library is library)
-    return message[:200].lower().startswith(tuple(filter(None, openings)))
+    start = message[:2000].lower()
+    rows = (row for sign in Fault.every() for row in sign.messages if row.library is library and row.literals[0])
+    return any(start.startswith(row.literals[0]) and row.pattern.match(start) for row in rows)
 
 
 def _is_ours(error: BaseException, framework: "Framework") -> bool:

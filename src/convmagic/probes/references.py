@@ -31,11 +31,11 @@ def reachable(
             queue += itertools.islice(children(value), max(most - len(queue), 0))
 
 
-def referents(value: Any) -> Iterable[Any]:
-    """A plain container is not copied, since it may be huge."""
-    if type(value) in (list, tuple):
-        return value  # type: ignore[no-any-return]
-    return value.values() if type(value) is dict else gc.get_referents(value)
+def referents(value: Any, most: int) -> list[Any]:
+    """A copy, made in one step, since other threads may be changing it. A plain container is read only that far."""
+    if type(value) is dict:
+        return [*itertools.islice(value.values(), most), *itertools.islice(value, most)]
+    return list(itertools.islice(value if type(value) in (list, tuple) else gc.get_referents(value), most))
 
 
 def is_opaque(kind: type, packages: Collection[str] = ()) -> bool:

@@ -219,4 +219,4 @@ class Session:
 
 
 def _still_unread(env: Env) -> bool:
-    return not env.keys() & set(install.variables_already_read())
+    return settings.unread(env, install.variables_already_read())
