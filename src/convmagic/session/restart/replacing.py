@@ -1,11 +1,8 @@
 """Restarts the kernel by replacing its process, so that the front end never sees it die."""
 
-import contextlib
 import json
 import os
-import subprocess
 import sys
-import threading
 from collections.abc import Mapping, Sequence
 from operator import attrgetter
 from pathlib import Path
@@ -13,15 +10,16 @@ from typing import Any
 
 from convmagic.model import settings
 from convmagic.probes.attempts import attempt
-from convmagic.session.restart import shutdown, vscode
+from convmagic.probes.time_limit import in_child
+from convmagic.session.restart import process_state, shutdown, vscode
 
 _ENTRY = Path(os.path.abspath(__file__)).with_name("entry") / "convmagic_restarted.py"
+_RESET_SCRIPT = _ENTRY.parent.with_name("process_state.py")
 _CAN_USE_ENTRY = not sys.flags.ignore_environment and os.pathsep not in str(_ENTRY)  # it goes on PYTHONPATH
 # Colab turns this on, and an extension that fails to load then kills the kernel.
 _FATAL_LOADS = "--IPKernelApp.reraise_ipython_extension_failures"
 _REPLY_TIME = 0.3  # for the last messages to reach the front end
-_TIME_LIMIT = 10.0
-_TRIAL_LIMIT = 30.0
+_IMPORT_LIMIT = 30.0
 # What a restart uses of ipykernel, none of which it promises to keep.
 _KERNEL_PARTS = ("_aborting", "io_loop", "parent.close", "parent.cleanup_connection_file", "parent.iopub_thread")
 
@@ -43,7 +41,7 @@ def refusal(shell: Any, changes: Mapping[str, str | None]) -> str | None:
     folders = (shell.starting_dir, getattr(shell.kernel.parent, "connection_dir", ""))
     if not any(os.path.exists(os.path.join(folder, shell.kernel.parent.connection_file)) for folder in folders):
         return "This kernel's connection file is gone, so the notebook would not find a new one."
-    if not _ENTRY.exists():
+    if not (_ENTRY.exists() and _RESET_SCRIPT.exists()):
         return "convmagic's files have been moved or removed since it was loaded, so it cannot restart the kernel."
     if failure := _failure_to_start(shell, changes):
         return f"A new kernel would not start ({failure}), so this one was left running."
@@ -57,21 +55,13 @@ def _failure_to_start(shell: Any, changes: Mapping[str, str | None]) -> str | No
     own_path = [] if "-m" in sys.orig_argv else _absolute_path()
     program = f"import sys; sys.path[:] = [*filter(None, sys.path), *sys.argv[1:]]; import {', '.join(modules)}"
     try:
-        child = subprocess.run(
-            [sys.executable, "-c", program, *own_path],
-            env=_environment(changes),
-            cwd=shell.starting_dir,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            errors="replace",
-            timeout=_TRIAL_LIMIT,
-        )
-    except subprocess.TimeoutExpired:
-        return f"its imports took over {_TRIAL_LIMIT:.0f} s"
+        status, output = in_child(program, own_path, _environment(changes), _IMPORT_LIMIT, shell.starting_dir)
     except (OSError, ValueError) as error:
         return str(error)
-    errors = [line for line in child.stderr.splitlines() if "Error" in line] or [f"exit status {child.returncode}"]
-    return errors[-1][:200] if child.returncode else None
+    if status is None:
+        return f"its imports took over {_IMPORT_LIMIT:.0f} s"
+    errors = [line for line in output.splitlines() if "Error" in line] or [f"exit status {status}"]
+    return errors[-1][:200] if status else None
 
 
 def _absolute_path() -> list[str]:
@@ -88,7 +78,7 @@ def _environment(changes: Mapping[str, str | None]) -> dict[str, str]:
     return env
 
 
-def _command() -> list[str]:
+def _kernel_command() -> list[str]:
     extensions = [*([f"--ext={_ENTRY.stem}"] if _CAN_USE_ENTRY else []), "--ext=convmagic"]
     kept = [word for word in sys.orig_argv[1:] if word not in extensions and not word.startswith(_FATAL_LOADS)]
     return [sys.executable, *kept, *extensions, f"{_FATAL_LOADS}=False"]
@@ -104,27 +94,7 @@ def schedule(shell: Any, changes: Mapping[str, str | None], streams: Sequence[An
 
 def _restart(shell: Any, changes: Mapping[str, str | None], streams: Sequence[Any]) -> None:
     env = _environment({**changes, **(attempt(vscode.remember, shell) or {})})
-    command, folder = _command(), shell.starting_dir
-    only_once = threading.Lock()
-
-    def replace_process() -> None:
-        only_once.acquire()
-        attempt(shutdown.close_files)
-        attempt(shutdown.stop_children)
-        for descriptor, stream in enumerate(streams, 1):
-            # The new kernel must inherit the server's log, not a pipe to a thread that is gone.
-            with contextlib.suppress(AttributeError, OSError, TypeError):
-                os.dup2(stream._original_stdstream_copy, descriptor)
-        try:
-            os.chdir(folder)
-            os.execve(sys.executable, command, env)
-        finally:
-            os._exit(1)  # half shut down is worse than dead: the server starts a new kernel
-
-    watchdog = threading.Timer(_TIME_LIMIT, replace_process)
-    watchdog.daemon = True
-    watchdog.start()
-    try:
-        shutdown.run_exit_handlers(shell.kernel.parent)
-    finally:
-        replace_process()
+    # Cells change the main thread, so one of ipykernel's own still has what the server and any launcher gave it.
+    thread = attempt(lambda: process_state.of_thread(shell.kernel.parent.iopub_thread.thread.native_id))
+    reset = [sys.executable, "-S", str(_RESET_SCRIPT), str(os.getpid()), shell.starting_dir, json.dumps(thread)]
+    shutdown.exit_and_exec(shell.kernel.parent, streams, [*reset, *_kernel_command()], env)
