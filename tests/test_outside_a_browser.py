@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import nbformat
 import papermill
@@ -20,7 +21,7 @@ HOST_FULL = "import jax.numpy as jnp; jnp.ones(2**42).block_until_ready()"
 
 
 def convmagic(*arguments, **options):
-    command = [sys.executable, "-c", "import sys, convmagic.cli; sys.exit(convmagic.cli.main())", *map(str, arguments)]
+    command = [Path(sys.executable).with_name("convmagic"), *arguments]
     return subprocess.run(command, capture_output=True, **options)
 
 
@@ -116,4 +117,5 @@ def test_the_wheel_holds_the_widget_and_the_recordings(tmp_path):
     subprocess.run([sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", tmp_path, ROOT], check=True)
     names = zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist()
     assert {"convmagic/js/card.js", "convmagic/js/card.css", "convmagic/recordings/headroom.json"} <= set(names)
-    assert "convmagic/fixes/entry/convmagic_restarted.py" in names
+    # Also the programs that no module imports, such as a restart's entry.
+    assert {path.relative_to(ROOT / "src").as_posix() for path in ROOT.glob("src/**/*.py")} <= set(names)

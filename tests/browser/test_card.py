@@ -110,13 +110,7 @@ def test_markup_stays_text_and_the_log_downloads(open_notebook):
     assert notebook.card.evaluate("card => card.scrollWidth <= card.clientWidth")
 
 
-# Holding the lock keeps the follower from showing XLA's log before the saved card is out.
-LOG_BETWEEN_THE_TWINS = """\
-log, desk = get_ipython()._convmagic.log, get_ipython()._convmagic.desk
-open_card = desk.open_card
-desk.open_card = lambda *args: (log.flush(), log._file.lock.release(), open_card(*args))
-log._file.lock.acquire()
-"""
+LOG_BETWEEN_THE_TWINS = "from support import seams; seams.show_log_between_the_twins()\n"
 
 
 @pytest.mark.parametrize("before", ["", LOG_BETWEEN_THE_TWINS], ids=["any order", "log between the twins"])

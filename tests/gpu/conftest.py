@@ -20,10 +20,6 @@ def milliseconds(p, steps=300):
     jax.block_until_ready(p)
     return (time.perf_counter() - start) * 1000 / steps
 """
-RECORDING = (
-    "__import__('json').dumps({'version': 1, 'log': (r := __import__('convmagic').last_report()).log,"
-    " 'evidence': __import__('dataclasses').asdict(r.evidence)})"
-)
 
 
 def step_time(kernel):
@@ -91,7 +87,7 @@ class Scenario:
         return self.report
 
     def explains(self, cause):
-        save(f"{self._name}.json", self.kernel.value(RECORDING))
+        save(f"{self._name}.json", self.kernel.seam("recording()"))
         self.report = self.kernel.report()
         assert self.report["cause"] == cause, self.report["findings"]
         return self.report

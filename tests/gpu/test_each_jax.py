@@ -49,8 +49,8 @@ def test_headroom(scenario, neighbour, usable):
     parts = {row["part"]: row["bytes"] for row in report["memory"]}
     assert sum(row["bytes"] for row in report["memory"]) - usable == pytest.approx(parts["driver"], abs=2**26)
     assert 200 * 2**20 < parts["context"] < 2**31
-    probe = "__import__('convmagic').probes.cuda"
-    assert kernel.value(f"{probe}.uuids()[:4], {probe}.has_context(0)") == ("GPU-", True)
+    uuids, has_context = kernel.seam("cuda_readings()")
+    assert (uuids[:4], has_context) == ("GPU-", True)
     card = widget_of(next(cell for cell in reversed(kernel.cells.values()) if cell.cards))
     kernel.restart_with(lambda: kernel.click(card, f"fix:{report['fixes'][0]['id']}"))
     scenario.runs_at_full_speed()
@@ -92,7 +92,7 @@ def test_holes(scenario, usable):
     scenario.start()
     cell = PRELUDE.format(usable=usable) + "kept = [block(0.06) for _ in range(12)][1::2]\nblock(0.3);"
     first_fix_cures(scenario, cell, "fragmentation", "cuda-async")
-    pool = scenario.kernel.value("vars(__import__('convmagic.probes.gpus').probes.gpus.read_gpus()[0].pool)")
+    pool = scenario.kernel.seam("pool_reading()")
     assert pool["in_use"] < pool["size"] == pytest.approx(usable * 0.75, rel=0.05)
 
 
@@ -170,7 +170,7 @@ def test_the_guard_stops_only_what_fails_without_it(start_kernel, neighbour):
 @can_die
 def test_death(scenario, neighbour):
     kernel = scenario.start()
-    kernel.ok(TAKE_POOL + "from convmagic.probes import cuda; cuda.cudnn_can_start = lambda ordinal: None")
+    kernel.ok(TAKE_POOL + "from support import seams; seams.skip_cudnn_trial()")
     neighbour(leave_mib=16)
     assert outcome(kernel, TRAIN) == "died"
     kernel.manager.restart_kernel(now=True)

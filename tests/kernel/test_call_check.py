@@ -9,9 +9,8 @@ BASE = """\
 %load_ext convmagic
 import functools, jax, jax.numpy as jnp, numpy as np
 from jax import lax, ShapeDtypeStruct as S
-from convmagic.model.evidence import Host
-from convmagic.probes import host
-def ram(mib): host.read_host = lambda: Host(2**40, mib * 2**20, 0)
+from support import seams
+def ram(mib): seams.set_ram(mib * 2**20)
 def conv(x, w): return lax.conv_general_dilated(x, w, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
 def loss(params, images, labels):
     return ((conv(jnp.tanh(conv(images, params["a"])), params["b"]).mean((1, 2)) @ params["head"] - labels) ** 2).mean()
@@ -285,14 +284,10 @@ def test_pmap_and_sharding_give_the_batch_for_each_device(kernel):
 
 def test_shapes_inside_shard_map_are_not_divided_again(kernel):
     kernel.ok(
-        "from convmagic.planning import memory_plan, needs, tracing\n"
         "try: from jax import shard_map\nexcept ImportError: from jax.experimental.shard_map import shard_map\n"
         "P, mesh = jax.sharding.PartitionSpec, jax.sharding.Mesh(jax.devices(), 'b')\n"
         "by_hand = shard_map(conv, mesh=mesh, in_specs=(P('b'), P()), out_specs=P('b'))\n"
-        "def sizes(f):\n"
-        "    trace = tracing.Call(jax.jit(f), {'x': images, 'w': params['a']}, {}, {}).trace()\n"
-        "    need = needs.Planner(True, 2, 1, False).start(trace)\n"
-        "    return need.planned and need.largest_conv, memory_plan.largest_array(trace.jaxpr, 2)"
+        "def sizes(f): return seams.sizes_on_one_device(jax.jit(f), 2, x=images, w=params['a'])"
     )
     assert kernel.value("sizes(by_hand)") == pytest.approx(kernel.value("sizes(conv)"), rel=0.001)
 

@@ -1,11 +1,13 @@
 """A call's plan against a GPU's pool. The GPU is faked, and the plans are XLA's for the CPU."""
 
+import re
+
 import pytest
 from support import fake_gpu
 
 GIB = 2**30
 STEP = """\
-from support import fake_gpu
+from support import fake_gpu, seams
 import jax
 fake_gpu.start_jax(); fake_gpu.plan_calls()
 S = jax.ShapeDtypeStruct
@@ -76,11 +78,7 @@ def test_a_neighbour_is_named_when_only_it_is_in_the_way(kernel, tmp_path):
 
 
 def test_a_deep_step_is_planned_past_the_limit_and_falls_back_if_nothing_is_recomputed(kernel):
-    kernel.ok(
-        DEEP + "from convmagic.planning.batch_search import BatchSearch\n"
-        "asked, real = [], BatchSearch._plan_at\n"
-        "BatchSearch._plan_at = lambda *args: asked.append(args[1]) or real(*args)\n"
-    )
+    kernel.ok(DEEP + "asked = seams.watch_planned_batches()")
     kernel.ok("%convcheck deep(w, x)")
     batch = kernel.report()["plan"]["batch"]
     assert max(kernel.value("asked")) > 1.3 * batch["largest"]
@@ -95,19 +93,16 @@ def test_a_deep_step_is_planned_past_the_limit_and_falls_back_if_nothing_is_reco
 
 def test_a_batch_that_fits_by_recomputing_is_never_shown_as_a_problem(kernel):
     # The CPU's compiler does not recompute, so its plans are bent as the GPU's are in recorded/plans.json.
-    kernel.ok(
-        DEEP + "from convmagic.planning import memory_plan\nfrom convmagic.notebook.display import Slot\n"
-        "pool, planned, text, shown = fake_gpu.USABLE * 0.75, memory_plan._planned_bytes, Slot.text, []\n"
-        "memory_plan._planned_bytes = lambda *args: int(min(n := planned(*args), max(pool * 0.98, n / 1.45)))\n"
-        "Slot.text = lambda slot, words: shown.append(slot.beneath and slot.beneath.cause) or text(slot, words)"
-    )
-    kernel.ok("%convcheck deep(w, x)")
+    kernel.ok(DEEP + "seams.bend_plans(lambda n: min(n, max(fake_gpu.USABLE * 0.75 * 0.98, n / 1.45)))")
+    first = kernel.ok("%convcheck deep(w, x)")
     batch = kernel.report()["plan"]["batch"]
     assert "XLA may recompute" in batch["note"]
-    kernel.ok(f"%convcheck deep(w, S(({batch['largest']}, 512, 512, 4), 'f4'))")
+    second = kernel.ok(f"%convcheck deep(w, S(({batch['largest']}, 512, 512, 4), 'f4'))")
     report = kernel.report()
     assert (report["status"], report["plan"]["need"]) == ("ok", report["plan"]["planned"])
-    assert kernel.value("set(shown)") == {None}
+    for cell in (first, second):
+        drafts = "".join(draft.get("text/html", "") for draft in cell.drafts)
+        assert set(re.findall(r'class="cm-cause">(.*?)<', drafts)) == {"ok"}
 
 
 def test_the_search_for_tiny_examples_stops_at_its_bound(kernel):

@@ -117,7 +117,7 @@ def test_checking_a_call_does_not_walk_into_the_death_either(start):
 @hears_compilations
 def test_a_fault_in_the_guard_stops_nothing_and_unloading_removes_it(start):
     kernel = start()
-    kernel.ok(START.format("") + CONV + "from convmagic.probes import compilation; compilation.begin = None")
+    kernel.ok(START.format("") + CONV + "from support import seams; seams.break_part('guard')")
     leave(kernel, 100)
     assert not kernel.ok("conv(x, w)").cards
     kernel.ok("%unload_ext convmagic\nimport faulthandler, sys")
@@ -259,12 +259,7 @@ def test_a_function_that_was_jitted_inline_still_shows_its_conv(kernel):
 
 
 def test_a_list_that_the_failing_loop_fills_is_named_whatever_was_asked_for(gpu_kernel):
-    gpu_kernel.ok(
-        "import jax.numpy as jnp\nfrom convmagic.model.evidence import Pool\n"
-        "from convmagic.probes import arrays, frameworks\n"
-        "frameworks.jax_pools = lambda: {0: Pool(100 * 2**30, 100 * 2**30, 104 * 2**30, 104 * 2**30)}\n"
-        "arrays._jax_bytes = lambda array, gpu: 10 * 2**30"
-    )
+    gpu_kernel.ok("import jax.numpy as jnp\nfake_gpu.fill_pool(100 * 2**30, 104 * 2**30, each_array=10 * 2**30)")
     full = "raise ValueError('RESOURCE_EXHAUSTED: Out of memory while trying to allocate 5.00GiB.')"
     fill = "logs = {'maps': []}\nfor step in range(10):\n    logs['maps'].append(jnp.ones(3) * step)\n"
     gpu_kernel.run(f"{fill}    if step == 9: {full}")

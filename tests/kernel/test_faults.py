@@ -6,7 +6,7 @@ from itertools import product
 
 import psutil
 import pytest
-from support import fake_gpu
+from support import fake_gpu, seams
 from support.kernel import wait_for, widget_of
 
 FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
@@ -19,21 +19,6 @@ LOG_AND_RAISE = f"{LOG}\n{RAISE}"
 START = "from support import fake_gpu; fake_gpu.start_jax()"
 FAIL = "fake_gpu.fail('headroom')"
 
-# Lists the functions of some packages that a failure calls, and makes any one of them raise.
-SABOTAGE = """\
-import sys
-called = {}
-def note(frame, event, _):
-    name = frame.f_globals.get("__name__", "")
-    if event == "call" and name.startswith(("convmagic.probes.", "convmagic.diagnosis", "convmagic.views.")):
-        function = frame.f_globals.get(frame.f_code.co_name)
-        if getattr(function, "__code__", None) is frame.f_code and not function.__closure__:
-            called[f"{name}.{function.__name__}"] = (function, function.__code__)
-def broken(*args, **kwargs): raise ZeroDivisionError("sabotage")
-def sabotage(victim):
-    for name, (function, code) in called.items():
-        function.__code__ = broken.__code__ if name == victim else code
-"""
 OTHER_EXTENSION = """\
 import os
 def load_ipython_extension(shell):
@@ -59,15 +44,15 @@ def footprint(kernel):
 
 def test_a_fault_in_any_probe_cause_or_view_leaves_a_card_or_the_whole_traceback(gpu_kernel):
     kernel, failing = gpu_kernel, f"def my_step(): {FAIL}\nmy_step()"
-    kernel.ok(SABOTAGE)
+    kernel.ok("import sys\nfrom support import seams\nsaboteur = seams.Saboteur()")
     kernel.run(failing)  # imports what a failure needs
-    kernel.run(f"sys.setprofile(note)\n{failing}")
+    kernel.run(f"sys.setprofile(saboteur.note)\n{failing}")
     kernel.ok("sys.setprofile(None)")
-    victims = kernel.value("list(called)")
-    assert {victim.split(".")[1] for victim in victims} == {"probes", "diagnosis", "views"}
+    victims = kernel.value("saboteur.victims()")
+    assert {victim.partition(".")[0] for victim in victims} == seams.SABOTAGED_LAYERS
     harmed = []
     for victim in victims:
-        cell = kernel.run(f"sabotage({victim!r})\n{failing}")
+        cell = kernel.run(f"saboteur.strike({victim!r})\n{failing}")
         whole = "my_step" in cell.traceback and "Failed to get configs for: 8 out of 16" in cell.traceback
         log_kept = "failed to create cublas handle" in shown(cell)
         if not (cell.status == "error" and log_kept and (whole or cell.cards)) or "sabotage" in cell.reply["evalue"]:
@@ -76,7 +61,7 @@ def test_a_fault_in_any_probe_cause_or_view_leaves_a_card_or_the_whole_traceback
 
 
 def test_a_fault_in_the_logs_own_view_does_not_lose_the_log(kernel):
-    kernel.ok("import convmagic.views.xla_output as view; view.xla_output = None")
+    kernel.seam("break_part('log view')")
     cell = kernel.run(f"{LOG}\n1 / 0")
     assert cell.reply["ename"] == "ZeroDivisionError"
     assert RECORD in shown(cell)
@@ -212,23 +197,14 @@ def test_another_traceback_hook_works_in_any_order_of_loading_and_unloading(star
             assert left == "convmagic" or not cell.cards
 
 
-@pytest.mark.parametrize(
-    "victim", ["probes.gpus.read_gpus", "notebook.desk.Desk.open_card", "logs.records.RecordSplitter.feed"]
-)
-def test_an_interrupt_during_diagnosis_leaves_the_error_and_the_log(kernel, victim):
+@pytest.mark.parametrize("part", ["gpu reading", "live card", "log splitter"])
+def test_an_interrupt_during_diagnosis_leaves_the_error_and_the_log(kernel, part):
     kernel.run(RAISE)
-    kernel.ok(
-        f"import convmagic, os, signal, threading, time\nreal = convmagic.{victim}\n"
-        "def interrupted(*args):\n"
-        "    if threading.current_thread() is threading.main_thread():\n"
-        f"        convmagic.{victim} = real; signal.raise_signal(signal.SIGINT)\n"
-        "    return real(*args)"
-    )
-    # Holding the lock keeps the follower from reading the text before the diagnosis does.
-    hold = "lock = get_ipython()._convmagic.log._file.lock; lock.acquire()"
-    cell = kernel.run(f"{hold}\nconvmagic.{victim} = interrupted\n{LOG_AND_RAISE}")
-    kernel.ok("lock.release()")
-    assert kernel.value(f"convmagic.{victim} is real")
+    # Holding the log keeps the follower from reading the text before the diagnosis does.
+    trap = f"from support import seams\nseams.hold_log()\nwas_interrupted = seams.interrupt_in({part!r})"
+    cell = kernel.run(f"{trap}\n{LOG_AND_RAISE}")
+    kernel.ok("seams.release_log()")
+    assert kernel.value("was_interrupted()")
     assert (cell.status, cell.reply["ename"], POOL_FULL in cell.traceback) == ("error", "ValueError", True)
     assert (RECORD in shown(cell), "my own line" in cell.stream("stderr")) == (True, True)
     assert len(kernel.run(RAISE).cards) == 1
@@ -260,14 +236,14 @@ def test_a_click_on_a_replaced_card_does_nothing_and_a_double_click_restarts_onc
         kernel.tell(widget, type="act", action="fix:no-pool", token=stale)
     fresh = token(new)
     kernel.restart_with(lambda: [kernel.tell(new, type="act", action="fix:smaller-pool", token=fresh) for _ in "12"])
-    assert kernel.value("[e.fix for e in __import__('convmagic').fixes.ledger.ledger.entries]") == ["smaller-pool"]
+    assert kernel.seam("fixes_applied()") == ["smaller-pool"]
     assert not list(kernel.folder.glob("tmp/*.json"))
 
 
 def test_20_restarts_in_a_row_leak_nothing(start_kernel, tmp_path):
     kernel = start_kernel()
     # The restart itself, as a fix asks for it: going through a failure would import JAX 20 times.
-    restart = "get_ipython()._convmagic.desk.fixer._restart([], {{'ROUND': '{}'}});"
+    restart = "from support import seams; seams.restart(ROUND='{}')"
     footprints = []
     for number in range(20):
         kernel.restart_with(lambda number=number: kernel.ok(restart.format(number)))

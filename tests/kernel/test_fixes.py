@@ -146,8 +146,7 @@ def test_where_it_cannot_restart_it_gives_the_lines(gpu_kernel):
 def test_dropping_the_traceback_frees_its_arrays_without_a_restart(kernel):
     kernel.ok(
         "import jax.numpy as jnp, weakref\n"
-        "from convmagic.probes import host\nfrom convmagic.model.evidence import Host\n"
-        "host.read_host = lambda: Host(2**30, 2**28, 2**29)\n"
+        "from support import seams; seams.set_ram(2**28, total=2**30, own=2**29)\n"
         "def train():\n    global watched\n    big = jnp.ones(2**24); watched = weakref.ref(big)\n"
         "    jnp.ones(2**42).block_until_ready()"
     )
@@ -183,8 +182,8 @@ def test_a_pasted_log_is_not_mixed_with_this_machine(gpu_kernel):
 
 
 def test_settings_that_would_stop_python_from_starting_are_refused(kernel):
-    kernel.ok("kept = 1\nstatus = get_ipython()._convmagic.desk.fixer._restart([], {'PYTHONHOME': 'nowhere'})")
-    assert kernel.value("status.tone, kept") == ("refused", 1)
+    cell = kernel.ok("kept = 1\nfrom support import seams; seams.restart(PYTHONHOME='nowhere')")
+    assert (cell.stream("stdout").partition(":")[0], kernel.value("kept")) == ("refused", 1)
 
 
 def test_an_offer_lapses_once_the_failed_cell_has_run(gpu_kernel):

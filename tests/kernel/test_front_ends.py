@@ -7,13 +7,13 @@ import venv
 from pathlib import Path
 
 import pytest
-from support import fake_gpu
+from support import fake_gpu, seams
 from support.kernel import TESTS, widget_of
 
 FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 START = "from support import fake_gpu; fake_gpu.start_jax()"
 FAIL = "fake_gpu.fail('headroom')"
-RESTART = "print(get_ipython()._convmagic.desk.fixer._restart([], {'ROUND': '1'}).headline)"
+RESTART = "from support import seams; seams.restart(ROUND='1')"
 PATHS = "__import__('sys').path, {k: v for k, v in __import__('os').environ.items() if 'PATH' in k or 'CONVM' in k}"
 
 
@@ -102,7 +102,8 @@ def test_a_copy_found_through_sys_path_comes_back_and_leaves_the_paths_as_they_b
 
 def test_a_restart_that_would_kill_the_kernel_is_refused_and_a_broken_convmagic_does_not_kill_it(not_installed):
     kernel, folder = not_installed, not_installed.folder
-    kernel.ok("import sys; sys.path.append('lib')\n%load_ext convmagic\nget_ipython()._convmagic.desk; kept = 1")
+    kernel.ok("import sys; sys.path.append('lib')\n%load_ext convmagic\nkept = 1")
+    kernel.seam("import_what_a_restart_needs()")
     needed = {
         "No module named 'zmq'": next(folder.glob("python/lib/*/site-packages/zmq")),
         "convmagic's files have been moved or removed": folder / "lib/convmagic",
@@ -116,7 +117,7 @@ def test_a_restart_that_would_kill_the_kernel_is_refused_and_a_broken_convmagic_
     kernel.ok("import os; del os.environ['PYTHONHOME']")
     assert kernel.value("kept") == 1
 
-    (folder / "lib/convmagic/notebook/extension.py").write_text("raise RuntimeError('half upgraded')")
+    seams.half_upgrade(folder / "lib/convmagic")
     kernel.restart_with(lambda: kernel.ok(RESTART))
     assert (kernel.env("ROUND"), kernel.env("PYTHONPATH")) == ("1", str(TESTS))
     assert "half upgraded" in kernel.run("%load_ext convmagic").traceback

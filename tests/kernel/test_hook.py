@@ -176,9 +176,9 @@ def test_capture_does_not_swallow_the_card(kernel):
     assert len(kernel.run(f"%%capture\nraise ValueError({POOL_FULL!r})").cards) == 1
 
 
-@pytest.mark.parametrize("victim", ["convmagic.diagnosis.diagnose", "convmagic.session.session.saved_card"])
-def test_a_fault_of_ours_leaves_the_traceback_and_the_log(gpu_kernel, victim):
-    gpu_kernel.ok(f"import convmagic.session.session\n{victim} = None")
+@pytest.mark.parametrize("part", ["diagnosis", "saved card"])
+def test_a_fault_of_ours_leaves_the_traceback_and_the_log(gpu_kernel, part):
+    gpu_kernel.seam(f"break_part({part!r})")
     cell = gpu_kernel.run("fake_gpu.fail('headroom')")
     assert cell.status == "error"
     assert "Failed to get configs for: 8 out of 16" in cell.traceback

@@ -2,13 +2,11 @@
 
 from support.kernel import widget_of
 
-POLLING = "any(t.name == 'convmagic-memory' for t in __import__('threading').enumerate())"
-
 
 def test_it_updates_during_a_busy_cell_and_stops_when_the_view_goes(gpu_kernel):
     kernel = gpu_kernel
     widget = widget_of(kernel.run("fake_gpu.fail('headroom')"))
-    assert not kernel.value(POLLING)
+    assert not kernel.seam("is_polling_memory()")
     kernel.tell(widget, type="watch", view="a", sight="on-screen")
     request = kernel.start("import os, time\nwhile not os.path.exists('go'): time.sleep(0.02)")
     (kernel.folder / "neighbour.txt").write_text(str(7 * 2**30))
@@ -16,17 +14,17 @@ def test_it_updates_during_a_busy_cell_and_stops_when_the_view_goes(gpu_kernel):
     assert kernel.cells[request].status is None
     (kernel.folder / "go").touch()
     kernel.tell(widget, type="watch", view="a", sight="gone")
-    kernel.until(lambda: not kernel.value(POLLING))
+    kernel.until(lambda: not kernel.seam("is_polling_memory()"))
 
 
 def test_an_idle_kernel_reads_nothing_for_a_card_off_screen_and_forgets_a_silent_view(gpu_kernel):
     kernel = gpu_kernel
     widget = widget_of(kernel.run("fake_gpu.fail('headroom')"))
-    kernel.ok("from convmagic.notebook import live_memory; live_memory.INTERVAL, live_memory.LEASE = 0.05, 1")
+    kernel.seam("hurry_live_memory(interval=0.05, lease=1)")
     polls = kernel.value("fake_gpu.polls")
     kernel.tell(widget, type="watch", view="a", sight="off-screen")
     kernel.hear("heard")
-    kernel.until(lambda: not kernel.value(POLLING))
+    kernel.until(lambda: not kernel.seam("is_polling_memory()"))
     assert kernel.value("fake_gpu.polls") == polls
     kernel.tell(widget, type="watch", view="a", sight="on-screen")
     kernel.until(lambda: kernel.value("fake_gpu.polls") > polls)

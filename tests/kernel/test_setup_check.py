@@ -6,7 +6,6 @@ from support.kernel import widget_of
 
 FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 STARTED = "bool(getattr(__import__('sys').modules.get('jax._src.xla_bridge'), '_backends', None))"
-CHILDREN = "__import__('convmagic.probes.processes', fromlist='x').descendants()"
 
 
 def check(kernel):
@@ -86,11 +85,12 @@ def test_a_shadowing_cudnn_is_taken_off_the_path(on_gpu, tmp_path):
 )
 def test_a_child_that_crashes_or_hangs_is_a_finding(kernel, code, word):
     (kernel.folder / "jax.py").write_text(code)
-    kernel.ok("from convmagic.planning import trial; trial.TIME_LIMIT = 2")
+    if word == "not finished":
+        kernel.seam("limit_trial(seconds=2)")
     report = check(kernel)
     assert report["status"] == "undiagnosed"
     assert word in report["findings"][0]["evidence"][0]
-    assert kernel.value(CHILDREN) == []
+    assert kernel.children() == []
 
 
 def test_static_findings_come_first_and_an_interrupt_leaves_no_child(kernel):
@@ -102,7 +102,7 @@ def test_static_findings_come_first_and_an_interrupt_leaves_no_child(kernel):
     assert "80% is not a number" in kernel.cells[request].cards[0]
     kernel.manager.interrupt_kernel()
     assert kernel.finish(request).reply["ename"] == "KeyboardInterrupt"
-    assert kernel.value(CHILDREN) == []
+    assert kernel.children() == []
 
 
 def test_jax_falling_back_to_the_cpu_gets_one_quiet_line(start_kernel, tmp_path):

@@ -6,6 +6,7 @@ import signal
 
 import psutil
 import pytest
+from support import seams
 from support.kernel import wait_for
 
 RECORD = "E0101 10:00:00.000000     633 cuda_dnn.cc:12] trouble"
@@ -39,9 +40,7 @@ TEXTS = [
 
 
 def relays(kernel):
-    pid = str(kernel.pid)
-    commands = ((process, process.info["cmdline"] or []) for process in psutil.process_iter(["cmdline"]))
-    return [process for process, words in commands if pid in words[4:5] and words[3].endswith("relay_program.py")]
+    return seams.relays_of(kernel.pid)
 
 
 @pytest.fixture

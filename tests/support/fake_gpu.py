@@ -105,6 +105,23 @@ def start_jax_that_dies(last_words=True, trial=True, version="0.12.1"):
     compiler.backend_compile_and_load = backend_compile_and_load
 
 
+def fill_pool(in_use, size, each_array):
+    """The pool reads as that full, and every JAX array as that large."""
+    from convmagic.model.evidence import Pool
+    from convmagic.probes import arrays, frameworks
+
+    frameworks.jax_pools = lambda: {0: Pool(in_use, in_use, size, size)}
+    arrays._jax_bytes = lambda array, gpu: each_array
+
+
+def set_neighbour(size):
+    """None brings back the one that fills the card."""
+    if size is None:
+        _neighbour_file.unlink()
+    else:
+        _neighbour_file.write_text(str(size))
+
+
 def plan_calls():
     """Calls are really planned, for the CPU, and count as the GPU's."""
     import jax

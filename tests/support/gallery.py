@@ -1,9 +1,8 @@
 """Everything that convmagic draws, put on show in a kernel, and the measure of how well it reads."""
 
-from dataclasses import replace
 from pathlib import Path
 
-from support import fake_gpu
+from support import fake_gpu, seams
 
 LEAST_CONTRAST = 4.5
 # Cells, each with the parts that a measurement after it must have met.
@@ -11,9 +10,9 @@ FAILURE = fake_gpu.training_cell()
 FAILURE_PARTS = {"cm-live", "cm-fix", "cm-snippet", "cm-tensor", "cm-now", "cm-log"}
 THE_REST = (
     "import jax\nS = jax.ShapeDtypeStruct\nconv = lambda x, w: jax.lax.conv(x, w, (1, 1), 'SAME')\n"
-    "fake_gpu._neighbour_file.write_text('0')\n"
+    "fake_gpu.set_neighbour(0)\n"
     "%convcheck conv(S((2, 3, 8, 8), 'i4'), S((4, 3, 1, 1), 'i4'))\n"
-    "fake_gpu._neighbour_file.unlink()\n"
+    "fake_gpu.set_neighbour(None)\n"
     "from support import gallery; gallery.show_the_rest(get_ipython())"
 )
 OTHER_PARTS = {
@@ -25,23 +24,10 @@ OTHER_PARTS = {
 
 def show_the_rest(shell):
     """After a call's check: each status on its live card, and each tone of saved card."""
-    from IPython.display import HTML, display
+    from IPython.display import display
 
-    import convmagic
-    from convmagic.model.report import Check, Finding
-    from convmagic.views.card import quiet_line
-    from convmagic.views.fixes import Status, status_box
-    from convmagic.views.xla_output import xla_output
-
-    tones = ("note", "working", "done", "refused")
-    boxes = (status_box(Status(tone, f"A status: {tone}", ("Details.",), "import os", can_undo=True)) for tone in tones)
-    shell._convmagic.desk.card.widget.status = "".join(boxes)
-
-    call, log = convmagic.last_report(), fake_gpu.recording("headroom")[0]
-    checks = tuple(Check("A check", state, state) for state in ("passed", "failed", "skipped", "running"))
-    display(replace(call, findings=(), all_clear="All is well.", checks=checks))
-    display(replace(convmagic.explain(""), findings=(Finding(None, "No cause fits."),), notes=("A note.",)))
-    display(HTML(quiet_line(convmagic.explain(log))), HTML(xla_output(log)))
+    seams.show_every_status()
+    display(*seams.rare_views(fake_gpu.recording("headroom")[0]))
     shell.run_line_magic("convcheck", "--example headroom")
 
 

@@ -12,6 +12,7 @@ import uuid
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import psutil
 from jupyter_client import KernelManager
 from jupyter_client.kernelspec import KernelSpec
 
@@ -50,6 +51,7 @@ class Cell:
     status: str | None = None
     reply: dict | None = None
     finished_at: float | None = None
+    drafts: list = field(default_factory=list)  # the data of each display that an update replaced
 
     def stream(self, name):
         return "".join(output["text"] for output in self.outputs if output.get("name") == name)
@@ -124,6 +126,14 @@ class Kernel:
         assert result["status"] == "ok", result
         return ast.literal_eval(ast.literal_eval(result["data"]["text/plain"]))
 
+    def seam(self, call):
+        """The value of a call to a function of support.seams, made outside any cell."""
+        return self.value(f"__import__('support.seams').seams.{call}")
+
+    def children(self):
+        found = psutil.Process(self.manager.provisioner.pid).children(recursive=True)
+        return [child for child in found if child.status() != psutil.STATUS_ZOMBIE]
+
     def env(self, name):
         return self.value(f"__import__('os').environ.get({name!r})")
 
@@ -181,7 +191,9 @@ class Kernel:
             cell.outputs.append(content)
             self._displays[content.get("transient", {}).get("display_id")] = content
         elif kind == "update_display_data":
-            self._displays[content["transient"]["display_id"]].update(content)
+            display = self._displays[content["transient"]["display_id"]]
+            cell.drafts.append(display["data"])
+            display.update(content)
         elif kind in ("comm_open", "comm_msg"):
             self.widgets.setdefault(content["comm_id"], {}).update(content["data"].get("state", {}))
             if content["data"].get("method") == "custom":
