@@ -7,7 +7,7 @@ from playwright.sync_api import expect
 from support import fake_gpu, gallery
 from support.lab import running_lab
 
-pytestmark = [pytest.mark.browser, pytest.mark.timeout(300)]
+pytestmark = [pytest.mark.browser, pytest.mark.timeout(300), pytest.mark.xdist_group("lab")]
 
 LOAD = "%load_ext convmagic\nfrom support import fake_gpu; fake_gpu.start_jax()"
 FAIL = "fake_gpu.fail('headroom')"
@@ -21,8 +21,8 @@ def lab(tmp_path_factory):
 
 
 @pytest.fixture
-def open_notebook(lab):
-    opened = []
+def open_notebook(lab, request):
+    opened, failures = [], request.session.testsfailed
 
     def open_notebook(*sources, **options):
         opened.append(lab.open(*sources, **options))
@@ -32,6 +32,8 @@ def open_notebook(lab):
     (lab.folder / "neighbour.txt").unlink(missing_ok=True)
     for notebook in opened:
         notebook.close()
+    if request.session.testsfailed > failures:  # it may have left a dialog or a theme behind
+        lab.drop_shared_page()
 
 
 @pytest.mark.parametrize("app", ["lab", "notebook"])
@@ -171,7 +173,7 @@ def test_a_calls_convs_sort_and_a_bug_report_downloads(open_notebook):
 
 def test_after_a_death_the_next_load_cures_it_in_place(open_notebook):
     start = "from support import fake_gpu; fake_gpu.start_jax_that_dies(last_words=False, trial=False)"
-    notebook = open_notebook("%load_ext convmagic", start, fake_gpu.training_cell())
+    notebook = open_notebook("%load_ext convmagic", start, fake_gpu.training_cell(batch=2))
     notebook.run(0, 1)
     notebook.run(2, wait=False)
     notebook.page.locator(".jp-Dialog").get_by_role("button", name="Ok").click()

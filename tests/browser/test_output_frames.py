@@ -9,7 +9,7 @@ from support.kernel import Kernel
 from support.lab import find_chromium
 from support.output_frame import OutputFrame
 
-pytestmark = [pytest.mark.browser, pytest.mark.timeout(300)]
+pytestmark = [pytest.mark.browser, pytest.mark.timeout(300), pytest.mark.xdist_group("frames")]
 
 RECORD = "E0101 10:00:00.000000 1 a.cc:1] <b>again</b>\n"
 FAIL = f"import os; os.write(2, {RECORD.encode()!r} * 50); fake_gpu.fail('headroom')"

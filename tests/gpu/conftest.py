@@ -23,7 +23,7 @@ def milliseconds(p, steps=300):
 
 
 def step_time(kernel):
-    kernel.ok(fake_gpu.training_cell(), 25)
+    kernel.ok(fake_gpu.training_cell(more_steps=1), 25)
     kernel.ok(STEP_TIME)
     assert kernel.value("jax.default_backend()") == "gpu"
     assert kernel.value("milliseconds(p, 3)") < 20, "the step runs, but on a fallback algorithm"

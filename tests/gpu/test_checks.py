@@ -9,7 +9,7 @@ from support.results import save
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(600)]
 
-TRAIN = fake_gpu.training_cell()
+TRAIN = fake_gpu.training_cell(more_steps=1)
 FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 STARTED = "bool(getattr(__import__('sys').modules.get('jax._src.xla_bridge'), '_backends', None))"
 

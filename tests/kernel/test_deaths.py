@@ -13,7 +13,7 @@ hears_compilations = pytest.mark.skipif(numbers(version("jax")) < (0, 7), reason
 
 FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 START = "from support import fake_gpu; fake_gpu.start_jax_that_dies({})\n"
-TRAIN = fake_gpu.training_cell()
+TRAIN = fake_gpu.training_cell(batch=2)
 CONV = """\
 import jax, jax.numpy as jnp
 conv = lambda x, w: jax.lax.conv(x, w, (1, 1), "SAME")
@@ -52,7 +52,7 @@ def test_the_conv_is_stopped_with_the_ordinary_card_and_its_button_cures(start):
     assert (cell.status, len(cell.cards), report["cause"]) == ("error", 1, "headroom")
     assert "convmagic stopped the compilation" in cell.traceback
     assert len(report["convs"]) == 8
-    assert ["f32[32,64,64,3]", "f32[3,3,3,64]"] in [conv["operands"] for conv in report["convs"]]
+    assert ["f32[2,64,64,3]", "f32[3,3,3,64]"] in [conv["operands"] for conv in report["convs"]]
     assert {conv["source"]["line"] for conv in report["convs"]} == {10}
     assert (report["fixes"][0]["env"], report["fixes"][0]["restart"]) == ({FRACTION: "0.72"}, True)
     assert kernel.run(TRAIN).status == "error"

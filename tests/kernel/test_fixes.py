@@ -18,7 +18,7 @@ def fix_ids(kernel):
 
 def test_a_click_restarts_confirms_cures_and_can_be_undone(gpu_kernel):
     kernel = gpu_kernel
-    widget = widget_of(kernel.run(fake_gpu.training_cell()))
+    widget = widget_of(kernel.run(fake_gpu.training_cell(batch=2)))
     kernel.restart_with(lambda: kernel.click(widget, "fix:smaller-pool"))
     assert kernel.env(FRACTION) == "0.72"
     assert kernel.value("'jax' in __import__('sys').modules or 'step' in globals()") is False
@@ -27,7 +27,7 @@ def test_a_click_restarts_confirms_cures_and_can_be_undone(gpu_kernel):
 
     assert "already in force" in kernel.ok("%convcheck --fix smaller-pool").stream("stdout")
     kernel.ok(START)
-    kernel.ok(fake_gpu.training_cell())
+    kernel.ok(fake_gpu.training_cell(batch=2))
     kernel.until(lambda: "Cured" in kernel.widgets[widget]["status"])
 
     kernel.restart_with(lambda: kernel.click(widget, "undo"))

@@ -48,14 +48,14 @@ def test_in_colab_a_failure_is_explained_cured_and_undone(colab):
     (log,) = kernel.ok(f"{START}\nimport os; os.write(2, {noise.encode()!r});").xla_logs
     assert "Delay kernel timed out" in log
 
-    cell = kernel.run(fake_gpu.training_cell())
+    cell = kernel.run(fake_gpu.training_cell(batch=2))
     assert (cell.status, kernel.report()["cause"], cell.xla_logs) == ("error", "headroom", [])
     assert "cublas handle" in cell.cards[0]
 
     kernel.fix("smaller-pool")
     kernel.finish(kernel.start("'a cell of the front end itself'", store_history=False))
     assert f"Restarted. In force: {FRACTION}=0.72" in kernel.ok(START).stream("stdout")
-    kernel.ok(fake_gpu.training_cell())
+    kernel.ok(fake_gpu.training_cell(batch=2))
 
     kernel.restart_with(lambda: kernel.ok("%convcheck --undo"))
     assert "Undone" in kernel.ok("pass").stream("stdout")

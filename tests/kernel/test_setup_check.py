@@ -42,7 +42,7 @@ def test_headroom_is_cured_in_place_and_undone_in_place(on_gpu):
     assert kernel.env(FRACTION) is None
     kernel.ok("%convcheck\n%convcheck --fix smaller-pool\n%convcheck")
     assert kernel.report()["status"] == "ok"
-    kernel.ok("fake_gpu.start_jax()\n" + fake_gpu.training_cell())
+    kernel.ok("fake_gpu.start_jax()\n" + fake_gpu.training_cell(batch=2))
     assert kernel.value("kept") == 1
 
 

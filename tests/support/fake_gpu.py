@@ -161,8 +161,10 @@ def fail(case):
     raise xla_error(message)
 
 
-def training_cell():
-    return (RECORDED / "headroom/cell.py").read_text().replace("range(30)", "range(1)")
+def training_cell(batch=32, more_steps=0):
+    """A step at the recording's batch of 32 takes the CPU seconds, so a test that reads no shape takes less."""
+    cell = (RECORDED / "headroom/cell.py").read_text()
+    return cell.replace("range(30)", f"range({more_steps})").replace("noise(32,", f"noise({batch},")
 
 
 def _neighbour():

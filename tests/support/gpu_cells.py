@@ -2,7 +2,7 @@
 
 from support import fake_gpu
 
-TRAIN = fake_gpu.training_cell()
+TRAIN = fake_gpu.training_cell(more_steps=1)
 PRELUDE = """\
 import jax, jax.numpy as jnp
 def block(share):

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
+import zmq
 from jupyter_client import KernelManager
 from jupyter_client.kernelspec import KernelSpec
 
@@ -35,11 +36,11 @@ def kernel_env(folder, **changes):
     return env | {"IPYTHONDIR": str(folder / "ipython"), "TMPDIR": str(folder / "tmp"), "PYTHONPATH": path} | changes
 
 
-def wait_for(condition, seconds=30):
+def wait_for(condition, seconds=30, pause=time.sleep):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.05)
+        pause(0.05)
     return result
 
 
@@ -168,7 +169,10 @@ class Kernel:
         return self.hear("acted")
 
     def until(self, condition, seconds=30):
-        return wait_for(lambda: self._pump() or condition(), seconds)
+        return wait_for(lambda: self._pump() or condition(), seconds, pause=self._await_message)
+
+    def _await_message(self, seconds):
+        zmq.select([self.client.iopub_channel.socket, self.client.shell_channel.socket], [], [], seconds)
 
     def _pump(self):
         for channel in (self.client.iopub_channel, self.client.shell_channel):

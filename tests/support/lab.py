@@ -41,6 +41,7 @@ def running_lab(folder):
     )
     options = ["--no-browser", "--allow-root", "--ip=127.0.0.1", "--expose-app-in-browser"]
     options += ["--JupyterNotebookApp.expose_app_in_browser=True"]
+    options += ["--LanguageServerManager.autodetect=False"]  # the search starts Node.js for each server
     with (folder / "lab.log").open("w") as log:
         server = subprocess.Popen(
             [sys.executable, "-m", "jupyterlab", *options, "--LabApp.extension_manager=readonly"],
@@ -62,10 +63,17 @@ def running_lab(folder):
 
 class Lab:
     def __init__(self, folder, info, browser):
-        self.folder, self._info, self._browser = folder, info, browser
+        self.folder, self._info = folder, info
+        self._context = browser.new_context()  # one for all pages, so that they share its cache
+        self._shared_page = None
 
-    def open(self, *sources, name=None, app="lab", **page_options):
-        """Opens a new notebook with these cells, or the named one."""
+    def open(self, *sources, name=None, app="lab", viewport=None):
+        """Opens a new notebook with these cells, or the named one.
+
+        Loading JupyterLab costs more than most tests, so new notebooks take turns in one page.
+        A named one gets a page that has never shown a card.
+        """
+        shares = name is None and app == "lab"
         if name is None:
             name = f"train-{uuid.uuid4().hex[:4]}.ipynb"
             kernelspec = {"name": "python3", "display_name": "Python 3"}
@@ -73,15 +81,27 @@ class Lab:
             nbformat.write(
                 nbformat.v4.new_notebook(cells=cells, metadata={"kernelspec": kernelspec}), self.folder / name
             )
-        page = self._browser.new_page(**({"viewport": {"width": 1200, "height": 2200}} | page_options))
-        route = f"lab/workspaces/{uuid.uuid4().hex}/tree" if app == "lab" else "notebooks"
-        page.goto(f"{self._info['url']}{route}/{name}?token={self._info['token']}")
-        return Notebook(page, name)
+        page = self._shared_page if shares and self._shared_page else self._context.new_page()
+        page.set_viewport_size(viewport or {"width": 1200, "height": 2200})
+        if page is self._shared_page:
+            page.evaluate("path => jupyterapp.commands.execute('docmanager:open', {path}).then(() => {})", name)
+        else:
+            route = f"lab/workspaces/{uuid.uuid4().hex}/tree" if app == "lab" else "notebooks"
+            page.goto(f"{self._info['url']}{route}/{name}?token={self._info['token']}")
+        notebook = Notebook(page, name, shares)
+        if shares:
+            self._shared_page = page
+        return notebook
+
+    def drop_shared_page(self):
+        if self._shared_page:
+            self._shared_page.close()
+        self._shared_page = None
 
 
 class Notebook:
-    def __init__(self, page, name):
-        self.page, self.name, self.errors = page, name, []
+    def __init__(self, page, name, shares_page):
+        self.page, self.name, self.errors, self._shares_page = page, name, [], shares_page
         page.on("pageerror", lambda error: self.errors.append(str(error.stack)))
         self.card = page.locator(".cm-live .cm-card")
         self.saved_cards = page.locator(".cm-saved")
@@ -113,4 +133,7 @@ class Notebook:
     def close(self):
         self.page.evaluate("() => jupyterapp.serviceManager.sessions.refreshRunning()")
         self.page.evaluate("() => jupyterapp.shell.currentWidget.sessionContext.shutdown()")
-        self.page.close()
+        if self._shares_page:
+            self.page.evaluate("() => jupyterapp.shell.currentWidget.dispose()")
+        else:
+            self.page.close()
