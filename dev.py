@@ -1,30 +1,65 @@
 """Sets up a virtual environment beside this file, then opens the tour or runs the checks.
 
-Needs only Python. Arguments after the task go to JupyterLab or pytest.
+Needs only Python. Arguments after the task go to JupyterLab or pytest. `install` only sets up for `test`.
 """
 
 import argparse
+import ast
 import glob
 import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parent
-# name -> (the Python it prefers, the tests that depend on it)
+
+
+class Stack(NamedTuple):
+    python: str  # the version that it prefers
+    extras: str
+    tests: list[str]
+
+
+def kernel_tests(*names: str) -> list[str]:
+    return [f"tests/kernel/test_{name}.py" for name in names]
+
+
+def marked(marks: str) -> list[str]:
+    return ["--ignore=tests/gpu", "-m", f"({marks}) and not soak"]
+
+
+# An older stack runs the tests that depend on a version which no stack above it has.
 STACKS = {
-    "newest": ("3.12", []),
-    "colab": ("3.13", ["-m", "not gpu and not browser and not slow"]),
-    "colab-cuda13": ("3.13", [f"tests/kernel/test_{name}.py" for name in ("deaths", "front_ends", "hook")]),
-    "oldest": ("3.10", ["-m", "not gpu and not browser and not slow"]),
-    "subshells": ("3.11", ["tests/browser", "-k", "cured or during_a_cell"]),
-    "frameworks": ("3.11", ["tests/kernel/test_torch.py", "tests/kernel/test_tensorflow.py"]),
+    "newest": Stack("3.12", "test", []),
+    "colab": Stack(
+        "3.13",
+        "test-batch,test-kernel,test-models",
+        marked("each_jax or each_ipykernel or each_ipython or each_python"),
+    ),
+    "colab-cuda13": Stack(
+        "3.13", "test-kernel,test-models", [*kernel_tests("deaths", "front_ends", "hook"), *marked("each_jax")]
+    ),
+    "oldest": Stack("3.10", "test-batch,test-kernel,test-models", marked("each_jax or each_ipykernel or each_python")),
+    "subshells": Stack("3.11", "test-browser,test-kernel", ["tests/browser", "-k", "cured or during_a_cell", "-n0"]),
+    "frameworks": Stack("3.11", "test-kernel", kernel_tests("torch", "tensorflow")),
+}
+# pip's settings -> the variables that give them to uv, which reads none of pip's
+UV_SETTINGS = {
+    "index-url": "UV_INDEX_URL",
+    "extra-index-url": "UV_EXTRA_INDEX_URL",
+    "find-links": "UV_FIND_LINKS",
+    "constraint": "UV_CONSTRAINT",
+    "trusted-host": "UV_INSECURE_HOST",
+    "cert": "SSL_CERT_FILE",
+    "client-cert": "SSL_CLIENT_CERT",
+    "proxy": "ALL_PROXY",
 }
 
 
-def run(*command: object) -> None:
-    if status := subprocess.call([str(word) for word in command], cwd=ROOT):
+def run(*command: object, env: "dict[str, str] | None" = None) -> None:
+    if status := subprocess.call([str(word) for word in command], cwd=ROOT, env=env):
         sys.exit(status)
 
 
@@ -40,16 +75,53 @@ def find_python(version: str) -> str:
     return sys.executable
 
 
-def environment(stack: str, extra: str) -> Path:
+def environment(stack: str) -> Path:
+    """Returns its Python. Only the newest has pip, which takes seconds to set up."""
     folder = ROOT / (".venv" if stack == "newest" else f".venv-{stack}")
     python = folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
     if not python.exists():
         use_own = stack == "newest" and sys.version_info >= (3, 12)
-        run(sys.executable if use_own else find_python(STACKS[stack][0]), "-m", "venv", folder)
-    pins = [] if stack == "newest" else ["-r", f"tests/stacks/{stack}.txt"]
-    print(f"Installing into {folder.name}…", flush=True)
-    run(python, "-m", "pip", "install", "--quiet", *pins, "--editable", f".[{extra}]")
+        without_pip = [] if stack == "newest" else ["--without-pip"]
+        run(sys.executable if use_own else find_python(STACKS[stack].python), "-m", "venv", *without_pip, folder)
+    return python
+
+
+def uv_settings(python: Path) -> dict[str, str]:
+    """Makes uv look for packages where that Python's pip does, and choose among them as it does."""
+    listed = subprocess.check_output([python, "-m", "pip", "config", "list"], text=True)
+    pip = dict(line.split("=", 1) for line in listed.splitlines())
+    settings = {"UV_INDEX_STRATEGY": "unsafe-best-match"}
+    for section in ("global", "install", ":env:"):  # the last wins
+        for name, variable in UV_SETTINGS.items():
+            if value := ast.literal_eval(pip.get(f"{section}.{name}", "''")):
+                separator = "," if name == "find-links" else " "
+                settings[variable] = value if name.endswith("cert") else separator.join(value.split())
+    return settings
+
+
+def install(stack: str, extras: str, with_uv: bool) -> Path:
+    python, newest = environment(stack), environment("newest")
+    wanted = [*([] if stack == "newest" else ["-r", f"tests/stacks/{stack}.txt"]), "--editable", f".[{extras}]"]
+    print(f"Installing into {python.parents[1].name}…", flush=True)
+    if with_uv or python != newest:
+        if not shutil.which("uv", path=newest.parent):
+            run(newest, "-m", "pip", "install", "--quiet", "uv")
+        env = os.environ | uv_settings(newest)
+        run(newest, "-m", "uv", "pip", "install", "--quiet", "--python", python, *wanted, env=env)
+    else:
+        run(python, "-m", "pip", "install", "--quiet", *wanted)
     os.environ["PATH"] = f"{python.parent}{os.pathsep}{os.environ['PATH']}"
+    return python
+
+
+def install_for_tests(stack: str) -> Path:
+    # uv compiles no bytecode, and without it each of hundreds of kernels would compile JAX anew.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    python = install(stack, STACKS[stack].extras, with_uv=True)
+    if not any(python.parents[1].glob("**/site-packages/jax/__pycache__")):
+        run(
+            python, "-c", "import anywidget, hypothesis, ipykernel.connect, jax.numpy, pytest"
+        )  # once, not by each worker
     return python
 
 
@@ -68,22 +140,32 @@ def install_browser(python: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("task", choices=["tour", "test", "lint", "benchmark"])
+    parser.add_argument("task", choices=["tour", "test", "install", "lint", "benchmark"])
     parser.add_argument("--stack", choices=STACKS, default="newest", help="which versions to test against")
     options, rest = parser.parse_known_args()
-    python = environment(options.stack, options.task)
+    stack = STACKS[options.stack]
     if options.task == "tour":
+        python = install(options.stack, "tour", with_uv=False)
         as_root = ["--allow-root"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []
         run(python, "-m", "jupyterlab", "notebooks/tour.ipynb", *as_root, *rest)
+    elif options.task == "install":
+        install_for_tests(options.stack)
     elif options.task == "test":
-        install_browser(python)
-        run(python, "-m", "pytest", *(rest or ["-n", "2", "--dist", "loadfile", *STACKS[options.stack][1]]))
+        python = install_for_tests(options.stack)
+        has_browser = stack.extras == "test" or "test-browser" in stack.extras
+        if has_browser:
+            install_browser(python)
+        workers = min((os.cpu_count() or 1) + 1, 6)  # one more than the cores, since tests also wait
+        chosen = rest or ["-n", workers, "--dist", "loadgroup", *stack.tests]
+        run(python, "-m", "pytest", *([] if has_browser else ["--ignore=tests/browser"]), *chosen)
     elif options.task == "benchmark":
-        run(python, "benchmarks/costs.py")
+        run(install(options.stack, "benchmark", with_uv=False), "benchmarks/costs.py")
     else:
+        python = install(options.stack, "lint", with_uv=True)
         run(python, "-m", "ruff", "check")
         run(python, "-m", "ruff", "format", "--check")
         run(python, "-m", "mypy")
+        run(python.with_name("lint-imports"))
 
 
 if __name__ == "__main__":

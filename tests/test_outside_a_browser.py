@@ -36,12 +36,14 @@ def clean_env(tmp_path, monkeypatch):
         monkeypatch.setenv(name, value)
 
 
+@pytest.mark.each_python
 def test_explain_reads_a_file_or_standard_input():
     path = fake_gpu.RECORDED / "int32/output.log"
     assert json.loads(convmagic("explain", path, "--json").stdout)["cause"] == "unsupported-conv"
     assert b"input: s32[2,4,16,16]" in convmagic("explain", "-", input=path.read_bytes()).stdout
 
 
+@pytest.mark.each_python
 @pytest.mark.parametrize("content", [None, b"", bytes(range(256))], ids=["missing", "empty", "binary"])
 def test_explain_refuses_what_is_no_log_in_one_line(tmp_path, content):
     if content is not None:
@@ -50,6 +52,7 @@ def test_explain_refuses_what_is_no_log_in_one_line(tmp_path, content):
     assert (result.returncode, result.stdout, len(result.stderr.splitlines())) == (2, b"", 1)
 
 
+@pytest.mark.each_ipython
 def test_terminal_ipython_gets_text(clean_env):
     command = [sys.executable, "-m", "IPython", "--ext=convmagic", "-c", HOST_FULL]
     result = subprocess.run(command, capture_output=True, text=True)
@@ -58,6 +61,7 @@ def test_terminal_ipython_gets_text(clean_env):
     assert "Traceback" not in result.stdout
 
 
+@pytest.mark.each_ipython
 def test_nbclient_and_papermill_fail(clean_env, tmp_path):
     failing = notebook("%load_ext convmagic", HOST_FULL, "open('reached', 'w')")
     nbformat.write(failing, tmp_path / "in.ipynb")
@@ -68,6 +72,7 @@ def test_nbclient_and_papermill_fail(clean_env, tmp_path):
     assert not (tmp_path / "reached").exists()
 
 
+@pytest.mark.each_ipython
 def test_the_documented_cure_drops_colabs_widget_state_and_keeps_the_card(clean_env, tmp_path):
     saved = notebook("%load_ext convmagic", "raise ValueError('RESOURCE_EXHAUSTED: Out of memory allocating 9 bytes.')")
     NotebookClient(saved, allow_errors=True).execute()
@@ -81,6 +86,7 @@ def test_the_documented_cure_drops_colabs_widget_state_and_keeps_the_card(clean_
     assert 'class="cm-card' in HTMLExporter().from_filename(tmp_path / "train.ipynb")[0]
 
 
+@pytest.mark.each_jax
 def test_the_tour_runs_to_its_end(clean_env):
     tour = nbformat.read(ROOT / "notebooks/tour.ipynb", as_version=4)
     NotebookClient(tour).execute()
@@ -94,6 +100,7 @@ def test_the_tour_runs_to_its_end(clean_env):
     assert cards[-1].startswith("convmagic: host-memory")
 
 
+@pytest.mark.each_jax
 def test_the_training_notebook_checks_and_learns(clean_env):
     training = nbformat.read(ROOT / "notebooks/training.ipynb", as_version=4)
     NotebookClient(training).execute()

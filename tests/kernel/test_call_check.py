@@ -5,6 +5,8 @@ import re
 import pytest
 from support.kernel import Kernel
 
+pytestmark = [pytest.mark.each_jax, pytest.mark.xdist_group("calls")]
+
 BASE = """\
 %load_ext convmagic
 import functools, jax, jax.numpy as jnp, numpy as np
@@ -26,7 +28,9 @@ step = jax.jit(update, static_argnames="train", donate_argnums=0)
 @pytest.fixture(scope="module")
 def shared_kernel(tmp_path_factory):
     flags = "--xla_force_host_platform_device_count=2"
-    kernel = Kernel(tmp_path_factory.mktemp("calls"), JAX_PLATFORMS="cpu", XLA_FLAGS=flags)
+    kernel = Kernel(
+        tmp_path_factory.mktemp("calls"), JAX_PLATFORMS="cpu", JAX_DISABLE_MOST_OPTIMIZATIONS="1", XLA_FLAGS=flags
+    )
     kernel.ok(BASE)
     yield kernel
     kernel.close()
@@ -292,7 +296,7 @@ def test_shapes_inside_shard_map_are_not_divided_again(kernel):
     assert kernel.value("sizes(by_hand)") == pytest.approx(kernel.value("sizes(conv)"), rel=0.001)
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_resnet_50(kernel):
     kernel.ok("from support.models import training\ntrain, state, batch = training('resnet50', 4)\nram(900)")
     report = check(kernel, "train(state, batch)")

@@ -39,6 +39,7 @@ def check(kernel, batch):
     return kernel.report()
 
 
+@pytest.mark.each_jax
 def test_a_call_fits_then_needs_a_larger_pool_then_does_not_fit(kernel):
     fits = check(kernel, 8)
     plan = fits["plan"]
@@ -63,6 +64,7 @@ def test_a_call_fits_then_needs_a_larger_pool_then_does_not_fit(kernel):
     assert check(kernel, larger)["status"] == "ok"
 
 
+@pytest.mark.each_jax
 def test_a_check_that_starts_jax_offers_a_restart(kernel):
     assert not kernel.value("jax._src.xla_bridge._backends")
     text = kernel.ok("%convcheck step(w, images(160))").displays("text/plain")[0]
@@ -77,6 +79,7 @@ def test_a_neighbour_is_named_when_only_it_is_in_the_way(kernel, tmp_path):
     assert report["findings"][0]["summary"].startswith("Another process holds 30 GiB")
 
 
+@pytest.mark.each_jax
 def test_a_deep_step_is_planned_past_the_limit_and_falls_back_if_nothing_is_recomputed(kernel):
     kernel.ok(DEEP + "asked = seams.watch_planned_batches()")
     kernel.ok("%convcheck deep(w, x)")

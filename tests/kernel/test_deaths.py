@@ -44,6 +44,7 @@ def revive(kernel):
     kernel.client.wait_for_ready(60)
 
 
+@pytest.mark.each_jax
 @hears_compilations
 def test_the_conv_is_stopped_with_the_ordinary_card_and_its_button_cures(start):
     kernel = start()
@@ -60,6 +61,7 @@ def test_the_conv_is_stopped_with_the_ordinary_card_and_its_button_cures(start):
     assert not kernel.ok(START.format("") + TRAIN).cards
 
 
+@pytest.mark.each_jax
 @hears_compilations
 def test_no_program_that_would_run_is_stopped(start):
     kernel = start()
@@ -86,6 +88,7 @@ def test_no_program_that_would_run_is_stopped(start):
     kernel.ok("conv(x[:1], w)")  # cuDNN has started
 
 
+@pytest.mark.each_jax
 @hears_compilations
 def test_a_real_training_step_is_sure_to_convolve():
     from support.models import training
@@ -94,6 +97,7 @@ def test_a_real_training_step_is_sure_to_convolve():
     assert must_convolve(step.lower(*arguments).compiler_ir())
 
 
+@pytest.mark.each_jax
 @hears_compilations
 def test_on_jax_0_11_any_compilation_that_had_room_has_started_cudnn(start):
     kernel = start()
@@ -105,6 +109,7 @@ def test_on_jax_0_11_any_compilation_that_had_room_has_started_cudnn(start):
     kernel.ok("conv(x, w)")
 
 
+@pytest.mark.each_jax
 @hears_compilations
 def test_checking_a_call_does_not_walk_into_the_death_either(start):
     kernel = start()
@@ -114,6 +119,7 @@ def test_checking_a_call_does_not_walk_into_the_death_either(start):
     assert (report["cause"], report["fixes"][0]["id"], len(report["convs"])) == ("headroom", "smaller-pool", 1)
 
 
+@pytest.mark.each_jax
 @hears_compilations
 def test_a_fault_in_the_guard_stops_nothing_and_unloading_removes_it(start):
     kernel = start()
@@ -126,7 +132,7 @@ def test_a_fault_in_the_guard_stops_nothing_and_unloading_removes_it(start):
 
 
 @hears_compilations
-@pytest.mark.parametrize("last_words", [True, False])
+@pytest.mark.parametrize("last_words", [True, pytest.param(False, marks=pytest.mark.each_jax)])
 def test_a_death_is_explained_from_the_readings_and_cured_in_place(start, last_words):
     kernel, begin = start(), START.format(f"last_words={last_words}, trial=False")
     dies(kernel, begin + TRAIN)
@@ -141,6 +147,7 @@ def test_a_death_is_explained_from_the_readings_and_cured_in_place(start, last_w
     assert kernel.value("kept") == 1
 
 
+@pytest.mark.each_ipykernel
 @hears_compilations
 def test_run_all_stops_once_at_the_conv_that_killed_the_last_kernel(start):
     kernel, cell = start(), START.format("trial=False") + CONV + "conv(x, w)"
@@ -153,6 +160,7 @@ def test_run_all_stops_once_at_the_conv_that_killed_the_last_kernel(start):
     dies(kernel, "conv(x, w)")
 
 
+@pytest.mark.each_ipykernel
 def test_last_words_alone_are_explained_before_the_loading_cell_dies_again(start):
     kernel = start()
     dies(kernel, SAY + SEGFAULT)
@@ -165,6 +173,7 @@ def test_last_words_alone_are_explained_before_the_loading_cell_dies_again(start
     assert kernel.env("XLA_PYTHON_CLIENT_PREALLOCATE") == "false"
 
 
+@pytest.mark.each_ipython
 @pytest.mark.parametrize("naming", ["%env JPY_SESSION_NAME=/n/{}.ipynb", "__vsc_ipynb_file__ = '/n/{}.ipynb'"])
 def test_a_notebook_is_known_by_its_name_under_a_new_connection_file(start, naming):
     def opened(name):
@@ -182,10 +191,13 @@ def test_a_notebook_is_known_by_its_name_under_a_new_connection_file(start, nami
 @pytest.mark.parametrize(
     "cells",
     [
-        [f"{SAY}os.kill(os.getpid(), signal.SIGKILL)"],
+        pytest.param([f"{SAY}os.kill(os.getpid(), signal.SIGKILL)"], marks=pytest.mark.each_ipykernel),
         [f"{SAY}os._exit(0)"],
         [f"{SAY}os.system('echo terminate called >&2')", "os.kill(os.getpid(), signal.SIGTERM)"],
-        [f"{SAY}if not os.fork(): {SEGFAULT}\nos.wait()\nos.kill(os.getpid(), signal.SIGKILL)"],
+        pytest.param(
+            [f"{SAY}if not os.fork(): {SEGFAULT}\nos.wait()\nos.kill(os.getpid(), signal.SIGKILL)"],
+            marks=pytest.mark.each_python,
+        ),
         [f"{SAY}os.system('(echo terminate called; seq 20) >&2')\nos.kill(os.getpid(), signal.SIGKILL)"],
         [SAY, SEGFAULT],
     ],
@@ -221,6 +233,7 @@ def test_a_kernel_that_a_notebook_started_does_not_take_its_name(start):
     assert not kernel.ok("%load_ext convmagic").cards
 
 
+@pytest.mark.each_ipykernel
 def test_the_users_own_faulthandler_stays_and_the_last_words_still_count(start):
     kernel = start()
     own = "import faulthandler\nfaulthandler.enable(open('stacks.txt', 'w'))\n"
@@ -243,12 +256,14 @@ def test_the_conv_that_killed_the_last_kernel_runs_once_cudnn_has_started(start)
     kernel.ok("conv(x, w)")
 
 
+@pytest.mark.each_ipykernel
 def test_signal_handlers_that_were_there_first_are_left_alone(start):
     kernel = start(load=False)
     kernel.ok("import faulthandler, signal\nsignal.signal(signal.SIGFPE, print)\n%load_ext convmagic")
     assert not kernel.value("faulthandler.is_enabled()")
 
 
+@pytest.mark.each_jax
 @hears_compilations
 def test_a_function_that_was_jitted_inline_still_shows_its_conv(kernel):
     kernel.ok(CONV + "other = jax.jit(lambda x, w: conv(x, w))\nother(x, w)")
@@ -258,6 +273,8 @@ def test_a_function_that_was_jitted_inline_still_shows_its_conv(kernel):
     assert (conv["operands"], conv["failed"]) == (["f32[3,4,8,8]", "f32[4,4,3,3]"], True)
 
 
+@pytest.mark.each_jax
+@pytest.mark.each_python
 def test_a_list_that_the_failing_loop_fills_is_named_whatever_was_asked_for(gpu_kernel):
     gpu_kernel.ok("import jax.numpy as jnp\nfake_gpu.fill_pool(100 * 2**30, 104 * 2**30, each_array=10 * 2**30)")
     full = "raise ValueError('RESOURCE_EXHAUSTED: Out of memory while trying to allocate 5.00GiB.')"

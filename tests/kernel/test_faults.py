@@ -42,6 +42,7 @@ def footprint(kernel):
     return process.num_threads(), process.num_fds(), process.memory_info().rss
 
 
+@pytest.mark.soak
 def test_a_fault_in_any_probe_cause_or_view_leaves_a_card_or_the_whole_traceback(gpu_kernel):
     kernel, failing = gpu_kernel, f"def my_step(): {FAIL}\nmy_step()"
     kernel.ok("import sys\nfrom support import seams\nsaboteur = seams.Saboteur()")
@@ -67,6 +68,7 @@ def test_a_fault_in_the_logs_own_view_does_not_lose_the_log(kernel):
     assert RECORD in shown(cell)
 
 
+@pytest.mark.each_python
 def test_an_error_that_takes_no_attributes_still_shows(kernel):
     kernel.ok("import dataclasses\n@dataclasses.dataclass(frozen=True)\nclass StepFailed(Exception):\n    step: int")
     cell = kernel.run(f"try: {RAISE}\nexcept ValueError: raise StepFailed(3)", seconds=20)
@@ -75,6 +77,7 @@ def test_an_error_that_takes_no_attributes_still_shows(kernel):
     assert "FrozenInstanceError" not in shown(cell)
 
 
+@pytest.mark.each_ipython
 def test_an_error_that_the_cell_handles_and_shows_does_not_fail_it(kernel):
     handled = [
         f"try: {RAISE}\nexcept ValueError: get_ipython().showtraceback()",
@@ -84,6 +87,7 @@ def test_an_error_that_the_cell_handles_and_shows_does_not_fail_it(kernel):
     assert [(cell.status, POOL_FULL in cell.traceback) for cell in cells] == [("ok", True)] * 2
 
 
+@pytest.mark.each_ipykernel
 def test_loading_under_capture_loses_nothing_later(start_kernel):
     kernel = start_kernel(load=False)
     kernel.ok("%%capture\n%load_ext convmagic")
@@ -91,6 +95,7 @@ def test_loading_under_capture_loses_nothing_later(start_kernel):
     assert (len(cell.cards), RECORD in shown(cell), cell.stream("stderr")) == (1, True, "my own line\n")
 
 
+@pytest.mark.soak
 def test_100_mb_under_the_gil_leaves_a_small_card_and_no_large_file(kernel):
     kernel.ok(f"import ctypes, os\ndata = b''.join(b'{RECORD} %d %s\\n' % (i, b'.' * 440) for i in range(200_000))")
     assert kernel.value("len(data)") >= 10**8
@@ -105,6 +110,7 @@ def test_100_mb_under_the_gil_leaves_a_small_card_and_no_large_file(kernel):
     kernel.server_log.unlink()
 
 
+@pytest.mark.each_ipykernel
 def test_an_unusable_temp_folder_costs_only_the_gathering_and_the_restart(start_kernel, tmp_path):
     fake_gpu.add_to_startup(tmp_path)
     kernel = start_kernel(load=False, JAX_PLATFORMS="cpu")
@@ -117,6 +123,7 @@ def test_an_unusable_temp_folder_costs_only_the_gathering_and_the_restart(start_
     assert kernel.value("tempfile.tempdir") == os.devnull
 
 
+@pytest.mark.each_ipykernel
 @pytest.mark.parametrize("full", ["before loading", "after loading"])
 def test_a_full_temp_folder_does_not_break_standard_error(start_kernel, full):
     """A limit on the size of files stands in for the full disk. The server's log and the history are elsewhere."""
@@ -133,6 +140,7 @@ def test_a_full_temp_folder_does_not_break_standard_error(start_kernel, full):
     kernel.until(lambda: "heard" in cell.stream("stderr"))
 
 
+@pytest.mark.each_ipykernel
 def test_progress_bars_loggers_and_children_show_beside_a_card(kernel):
     pytest.importorskip("tqdm")
     cell = kernel.run(
@@ -150,6 +158,7 @@ def test_progress_bars_loggers_and_children_show_beside_a_card(kernel):
     assert RECORD not in cell.stream("stderr")
 
 
+@pytest.mark.each_ipykernel
 def test_forked_workers_are_each_heard_and_leave_the_capture_working(kernel):
     cell = kernel.ok(
         "import multiprocessing, os\n"
@@ -164,6 +173,7 @@ def test_forked_workers_are_each_heard_and_leave_the_capture_working(kernel):
     assert RECORD in kernel.run(LOG_AND_RAISE).cards[0]
 
 
+@pytest.mark.each_ipykernel
 @pytest.mark.parametrize("order", [("convmagic", "wurlitzer"), ("wurlitzer", "convmagic")], ids="-".join)
 def test_wurlitzer_and_convmagic_lose_nothing_between_them(start_kernel, order):
     pytest.importorskip("wurlitzer")
@@ -179,6 +189,7 @@ def test_wurlitzer_and_convmagic_lose_nothing_between_them(start_kernel, order):
     kernel.until(lambda: "my own line" in cell.stream("stderr"))
 
 
+@pytest.mark.each_ipykernel
 @pytest.mark.parametrize("wrapped", ["showtraceback", "_showtraceback"])
 def test_another_traceback_hook_works_in_any_order_of_loading_and_unloading(start_kernel, tmp_path, wrapped):
     (tmp_path / "other.py").write_text(OTHER_EXTENSION)
@@ -197,6 +208,7 @@ def test_another_traceback_hook_works_in_any_order_of_loading_and_unloading(star
             assert left == "convmagic" or not cell.cards
 
 
+@pytest.mark.each_ipykernel
 @pytest.mark.parametrize("part", ["gpu reading", "live card", "log splitter"])
 def test_an_interrupt_during_diagnosis_leaves_the_error_and_the_log(kernel, part):
     kernel.run(RAISE)
@@ -222,6 +234,7 @@ def test_two_kernels_keep_their_logs_and_restarts_apart(gpu_kernel, start_kernel
     assert RECORD in other.run(LOG_AND_RAISE).cards[0]
 
 
+@pytest.mark.each_ipykernel
 def test_a_click_on_a_replaced_card_does_nothing_and_a_double_click_restarts_once(gpu_kernel):
     kernel = gpu_kernel
 
@@ -240,6 +253,7 @@ def test_a_click_on_a_replaced_card_does_nothing_and_a_double_click_restarts_onc
     assert not list(kernel.folder.glob("tmp/*.json"))
 
 
+@pytest.mark.soak
 def test_20_restarts_in_a_row_leak_nothing(start_kernel, tmp_path):
     kernel = start_kernel()
     # The restart itself, as a fix asks for it: going through a failure would import JAX 20 times.
@@ -258,6 +272,7 @@ def test_20_restarts_in_a_row_leak_nothing(start_kernel, tmp_path):
     assert (RECORD in cell.cards[0], cell.stream("stderr")) == (True, "my own line\n")
 
 
+@pytest.mark.soak
 def test_200_failing_cells_stay_bounded_and_keep_no_array_alive(gpu_kernel):
     kernel = gpu_kernel
     kernel.ok(

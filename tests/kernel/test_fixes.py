@@ -4,6 +4,7 @@ import gzip
 import re
 from pathlib import Path
 
+import pytest
 from support import fake_gpu
 from support.kernel import widget_of
 
@@ -16,6 +17,7 @@ def fix_ids(kernel):
     return [fix["id"] for fix in kernel.report()["fixes"]]
 
 
+@pytest.mark.each_ipykernel
 def test_a_click_restarts_confirms_cures_and_can_be_undone(gpu_kernel):
     kernel = gpu_kernel
     widget = widget_of(kernel.run(fake_gpu.training_cell(batch=2)))
@@ -52,6 +54,7 @@ def test_a_fix_that_did_not_help_gives_way_to_the_next(start_kernel, tmp_path):
     assert kernel.env(FRACTION) == "0.72"
 
 
+@pytest.mark.each_ipython
 def test_the_notebooks_own_line_is_named_before_and_after(gpu_kernel):
     kernel, own_line = gpu_kernel, f"import os\nos.environ['{FRACTION}'] = '0.75'"
     kernel.ok(own_line)
@@ -65,6 +68,7 @@ def test_the_notebooks_own_line_is_named_before_and_after(gpu_kernel):
     assert fix_ids(kernel)[0] == "smaller-pool"
 
 
+@pytest.mark.each_ipykernel
 def test_a_restart_keeps_what_an_ordinary_one_keeps(gpu_kernel):
     kernel, folder = gpu_kernel, gpu_kernel.folder
     kernel.ok(
@@ -98,6 +102,7 @@ def test_a_restart_keeps_what_an_ordinary_one_keeps(gpu_kernel):
     assert kernel.ok("os.write(2, b'heard\\n');").stream("stderr") == "heard\n"
 
 
+@pytest.mark.each_ipykernel
 def test_a_hung_exit_handler_delays_the_restart_but_loses_no_file(gpu_kernel):
     gpu_kernel.ok(
         "import atexit, threading, time\nfile = open('out.txt', 'w'); file.write('kept')\n"
@@ -113,6 +118,7 @@ def test_a_hung_exit_handler_delays_the_restart_but_loses_no_file(gpu_kernel):
     assert gpu_kernel.finish(request).reply["ename"] == "KeyboardInterrupt"
 
 
+@pytest.mark.each_ipykernel
 def test_cells_queued_behind_the_magic_are_skipped_not_left_waiting(gpu_kernel):
     gpu_kernel.run(FAIL)
 
@@ -143,6 +149,8 @@ def test_where_it_cannot_restart_it_gives_the_lines(gpu_kernel):
     assert gpu_kernel.env(FRACTION) is None
 
 
+@pytest.mark.each_jax
+@pytest.mark.each_python
 def test_dropping_the_traceback_frees_its_arrays_without_a_restart(kernel):
     kernel.ok(
         "import jax.numpy as jnp, weakref\n"
@@ -157,6 +165,7 @@ def test_dropping_the_traceback_frees_its_arrays_without_a_restart(kernel):
     assert kernel.value("watched() is None")
 
 
+@pytest.mark.each_ipython
 def test_bad_input_gets_one_line(kernel):
     assert "not on offer" in kernel.ok("%convcheck --fix smaller-pool").stream("stdout")
     (kernel.folder / "empty.log").touch()

@@ -38,6 +38,8 @@ def not_installed(colab, tmp_path):
     return colab(load=False, python=tmp_path / "python/bin/python", PYTHONPATH=str(TESTS))
 
 
+@pytest.mark.each_jax
+@pytest.mark.each_ipykernel
 def test_in_colab_a_failure_is_explained_cured_and_undone(colab):
     kernel = colab()
     assert kernel.value("get_ipython().kernel.parent.transport, get_ipython().history_manager.hist_file") == (
@@ -62,6 +64,7 @@ def test_in_colab_a_failure_is_explained_cured_and_undone(colab):
     assert kernel.env(FRACTION) is None
 
 
+@pytest.mark.each_ipython
 def test_the_log_is_not_in_the_widgets_state(kernel):
     error = "raise ValueError('RESOURCE_EXHAUSTED: Out of memory allocating 1099511627776 bytes.')"
     flood = "for n in range(2000): os.write(2, b'E0102 03:04:05.000000 7 a.cc:1] record %d\\n' % n)"
@@ -72,6 +75,7 @@ def test_the_log_is_not_in_the_widgets_state(kernel):
     assert kernel.hear("log")["text"].count("a.cc:1] record") == 2000
 
 
+@pytest.mark.each_ipython
 def test_with_the_live_card_off_no_widget_is_made_and_the_magic_confirms(colab):
     kernel = colab()
     kernel.ok(f"%env CONVMAGIC_LIVE_CARD=0\n{START}")
@@ -82,6 +86,7 @@ def test_with_the_live_card_off_no_widget_is_made_and_the_magic_confirms(colab):
     assert (kernel.widgets, kernel.value("'anywidget' in __import__('sys').modules")) == ({}, False)
 
 
+@pytest.mark.each_ipykernel
 def test_a_copy_found_through_sys_path_comes_back_and_leaves_the_paths_as_they_began(not_installed):
     kernel = not_installed
     fresh = kernel.value(PATHS)
@@ -100,6 +105,7 @@ def test_a_copy_found_through_sys_path_comes_back_and_leaves_the_paths_as_they_b
         assert kernel.run("import beside_convmagic").reply["ename"] == "ModuleNotFoundError"
 
 
+@pytest.mark.each_ipykernel
 def test_a_restart_that_would_kill_the_kernel_is_refused_and_a_broken_convmagic_does_not_kill_it(not_installed):
     kernel, folder = not_installed, not_installed.folder
     kernel.ok("import sys; sys.path.append('lib')\n%load_ext convmagic\nkept = 1")
@@ -123,6 +129,7 @@ def test_a_restart_that_would_kill_the_kernel_is_refused_and_a_broken_convmagic_
     assert "half upgraded" in kernel.run("%load_ext convmagic").traceback
 
 
+@pytest.mark.each_ipykernel
 def test_what_vs_code_set_up_outlives_restarts(start_kernel, tmp_path):
     project = tmp_path / "project"
     (project / "data").mkdir(parents=True)
@@ -140,6 +147,7 @@ def test_what_vs_code_set_up_outlives_restarts(start_kernel, tmp_path):
         assert kernel.value(state) == fresh
 
 
+@pytest.mark.each_ipykernel
 def test_a_handover_from_the_first_release_is_still_read(start_kernel, tmp_path):
     entry = {"fix": "smaller-pool", "title": "Restart", "cause": "headroom", "env": {FRACTION: "0.72"}}
     handover = tmp_path / "handover.json"

@@ -16,6 +16,8 @@ x, w = jnp.ones((64, 1024, 1024, 1)), jnp.ones((1, 1, 1, 16384))
 POOL_FULL = "RESOURCE_EXHAUSTED: Out of memory while trying to allocate 1.50GiB."
 
 
+@pytest.mark.each_jax
+@pytest.mark.each_python
 def test_a_real_cpu_failure_gets_its_cause_shapes_and_line(kernel):
     cell = kernel.run(TOO_BIG + "jax.jit(layer)(x, w).block_until_ready()")
     report = kernel.report()
@@ -32,11 +34,13 @@ def test_a_real_cpu_failure_gets_its_cause_shapes_and_line(kernel):
     assert "Out of memory allocating" in cell.traceback
 
 
+@pytest.mark.each_jax
 def test_the_result_of_a_failed_computation_is_not_counted_as_memory(kernel):
     kernel.run(TOO_BIG + "y = layer(x, w)\ny.block_until_ready()")
     assert [holder["name"] for holder in kernel.report()["arrays"]] == ["x", "w"]
 
 
+@pytest.mark.each_jax
 def test_variables_that_keep_a_failed_result_are_named(kernel):
     kernel.ok(TOO_BIG + "fine = jnp.ones(3)\nstep = jax.jit(lambda x, w: (layer(x, w), {'w': w + 1}))")
     cell = kernel.run("y, state = step(x, w)\ny.block_until_ready()")
@@ -47,6 +51,7 @@ def test_variables_that_keep_a_failed_result_are_named(kernel):
     assert [note.partition(".")[0] for note in kernel.report()["notes"]] == ["A failed call's results are in state"]
 
 
+@pytest.mark.each_jax
 def test_a_step_that_was_compiled_for_other_shapes_before_shows_the_failing_ones(kernel):
     kernel.ok(
         TOO_BIG + "mesh = jax.sharding.Mesh(jax.devices(), 'b')\n"
@@ -58,12 +63,15 @@ def test_a_step_that_was_compiled_for_other_shapes_before_shows_the_failing_ones
     assert [conv["operands"] for conv in kernel.report()["convs"]] == [["f32[64,1024,1024,1]", "f32[1,1,1,16384]"]]
 
 
+@pytest.mark.each_jax
+@pytest.mark.each_python
 @pytest.mark.skipif(sys.version_info < (3, 11), reason="tracebacks have no columns")
 def test_no_check_is_offered_for_a_call_whose_arguments_failed(kernel):
     kernel.run(TOO_BIG + "layer(jnp.ones((2**22, 1024, 1024, 1)).block_until_ready(), w)")
     assert [fix["lines"] for fix in kernel.report()["fixes"] if "%convcheck" in (fix["lines"] or "")] == []
 
 
+@pytest.mark.each_jax
 @pytest.mark.parametrize(
     "call",
     [
@@ -81,6 +89,7 @@ def test_failures_across_devices(start_kernel, call):
     assert report["convs"][0]["result"] == f"f32[{32 if 'pmap' in call else 64},1024,1024,16384]"
 
 
+@pytest.mark.each_jax
 def test_a_compile_failure_gets_operands_from_the_program_and_replaces_the_log(gpu_kernel):
     cell = gpu_kernel.run(fake_gpu.training_cell())
     report = gpu_kernel.report()
@@ -93,6 +102,8 @@ def test_a_compile_failure_gets_operands_from_the_program_and_replaces_the_log(g
     assert len(cell.traceback.splitlines()) == 3
 
 
+@pytest.mark.each_jax
+@pytest.mark.each_ipykernel
 def test_every_route_of_a_failure_gets_one_card_and_fails_the_cell(kernel):
     kernel.ok(
         "from support.fake_gpu import xla_error\nfrom IPython.display import display\n"
@@ -120,6 +131,8 @@ def test_every_route_of_a_failure_gets_one_card_and_fails_the_cell(kernel):
     assert "fusion_3" in " ".join(report["findings"][0]["evidence"])
 
 
+@pytest.mark.each_jax
+@pytest.mark.each_ipykernel
 def test_other_errors_are_untouched(start_kernel):
     errors = [
         "1 / 0",
@@ -139,6 +152,7 @@ def test_other_errors_are_untouched(start_kernel):
     assert shown[0] == shown[1]
 
 
+@pytest.mark.each_ipykernel
 def test_tb_and_debug_see_the_real_error(kernel):
     kernel.run("def earlier(): 1 / 0\nearlier()")
     kernel.run(f"def train():\n    secret = 41\n    raise ValueError({POOL_FULL!r})\ntrain()")
@@ -152,11 +166,13 @@ def test_tb_and_debug_see_the_real_error(kernel):
     assert "42" in kernel.finish(request).stream("stdout").split()
 
 
+@pytest.mark.each_ipykernel
 def test_run_all_stops(kernel):
     requests = [kernel.start(code) for code in (f"import time; time.sleep(.3); raise ValueError({POOL_FULL!r})", "1")]
     assert [kernel.finish(request).status for request in requests] == ["error", "aborted"]
 
 
+@pytest.mark.each_ipykernel
 @pytest.mark.parametrize(
     ("second", "cards"),
     [("INTERNAL: CUDA_ERROR_ILLEGAL_ADDRESS: an illegal memory access was encountered", 2), (POOL_FULL, 1)],
@@ -172,11 +188,12 @@ def test_the_error_that_ends_the_cell_is_the_one_shown(kernel, second, cards):
     assert (second[-40:] in last, "OSError: trial failed" in last, len(cell.cards)) == (True, True, cards)
 
 
+@pytest.mark.each_ipython
 def test_capture_does_not_swallow_the_card(kernel):
     assert len(kernel.run(f"%%capture\nraise ValueError({POOL_FULL!r})").cards) == 1
 
 
-@pytest.mark.parametrize("part", ["diagnosis", "saved card"])
+@pytest.mark.parametrize("part", ["diagnosis", pytest.param("saved card", marks=pytest.mark.each_ipython)])
 def test_a_fault_of_ours_leaves_the_traceback_and_the_log(gpu_kernel, part):
     gpu_kernel.seam(f"break_part({part!r})")
     cell = gpu_kernel.run("fake_gpu.fail('headroom')")
@@ -186,6 +203,7 @@ def test_a_fault_of_ours_leaves_the_traceback_and_the_log(gpu_kernel, part):
     assert "failed to create cublas handle" in cell.xla_logs[0]
 
 
+@pytest.mark.each_ipykernel
 def test_loading_is_light_repeatable_and_reversible(start_kernel):
     kernel = start_kernel(load=False)
     state = (
@@ -203,6 +221,8 @@ def test_loading_is_light_repeatable_and_reversible(start_kernel):
     assert not kernel.run(f"raise ValueError({POOL_FULL!r})").cards
 
 
+@pytest.mark.each_jax
+@pytest.mark.each_python
 def test_arrays_are_named_and_never_kept_alive(kernel):
     kernel.ok(
         TOO_BIG + "import dataclasses, weakref\n"

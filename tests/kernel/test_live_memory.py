@@ -1,8 +1,10 @@
 """The memory section is polled while someone can see it, and only then."""
 
+import pytest
 from support.kernel import widget_of
 
 
+@pytest.mark.each_ipykernel
 def test_it_updates_during_a_busy_cell_and_stops_when_the_view_goes(gpu_kernel):
     kernel = gpu_kernel
     widget = widget_of(kernel.run("fake_gpu.fail('headroom')"))
@@ -30,6 +32,7 @@ def test_an_idle_kernel_reads_nothing_for_a_card_off_screen_and_forgets_a_silent
     kernel.until(lambda: kernel.value("fake_gpu.polls") > polls)
 
 
+@pytest.mark.each_ipykernel
 def test_only_the_newest_card_stays_live(gpu_kernel):
     widgets = [widget_of(gpu_kernel.run("fake_gpu.fail('headroom')")) for _ in range(3)]
     assert [widget in gpu_kernel.widgets for widget in widgets] == [False, False, True]

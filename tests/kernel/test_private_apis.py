@@ -17,6 +17,7 @@ def hide(module, name):
     )
 
 
+@pytest.mark.each_jax
 def test_without_jaxs_backends_a_failure_is_still_explained_and_no_setting_is_changed_in_place(kernel):
     kernel.ok(f"{CONV}\njax.devices()\n{hide('jax._src.xla_bridge', '_backends')}")
     (card,) = kernel.run(HOST_FULL).cards
@@ -28,6 +29,7 @@ def test_without_jaxs_backends_a_failure_is_still_explained_and_no_setting_is_ch
     assert [fix["restart"] for fix in kernel.report()["fixes"]] == [True]
 
 
+@pytest.mark.each_jax
 def test_with_them_there_is_no_note(kernel):
     kernel.run("raise ValueError('RESOURCE_EXHAUSTED: Out of memory while trying to allocate 1.50GiB.')")
     assert kernel.report()["notes"] == []
@@ -35,6 +37,7 @@ def test_with_them_there_is_no_note(kernel):
     assert kernel.report()["notes"] == []
 
 
+@pytest.mark.each_jax
 def test_without_a_way_to_plan_a_call_still_lists_its_convs(kernel):
     kernel.ok(f"{CONV}\nx, w = jnp.ones((2, 3, 8, 8)), jnp.ones((4, 3, 1, 1))\n{hide('jax._src.core', 'eval_jaxpr')}")
     (card,) = kernel.ok("%convcheck conv(x, w)").cards
@@ -44,6 +47,7 @@ def test_without_a_way_to_plan_a_call_still_lists_its_convs(kernel):
     assert "There is no memory plan (ImportError" in card
 
 
+@pytest.mark.each_ipykernel
 @pytest.mark.parametrize("part", ["cleanup_connection_file", "iopub_thread"])
 def test_without_a_part_of_ipykernel_a_restart_gives_the_lines_and_loses_nothing(gpu_kernel, part):
     gpu_kernel.ok(f"kept = 1\nget_ipython().kernel.parent.{part} = None")

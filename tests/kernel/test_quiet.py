@@ -1,5 +1,6 @@
 """Trouble in a cell that succeeds, and in one that kills the kernel."""
 
+import pytest
 from support.kernel import wait_for
 
 XLA = "E0102 03:04:05.000000      77 slow_operation_alarm.cc:10] "
@@ -11,6 +12,7 @@ TRYING = f"Trying algorithm eng0{{}} for conv {CONV} is taking a while...\n"
 SLOW = f"{XLA}{TRYING}{XLA}The operation took 1m2.5s\n{TRYING}"
 
 
+@pytest.mark.each_jax
 def test_a_slow_conv_gets_one_line_with_its_layer_and_time(kernel):
     kernel.ok(
         "import jax, jax.numpy as jnp, os\n@jax.jit\n@jax.named_scope('Net/Stem')\n"
@@ -32,6 +34,7 @@ def test_harmless_noise_raises_nothing(kernel):
     assert (cell.cards, len(cell.xla_logs)) == ([], 1)
 
 
+@pytest.mark.each_jax
 def test_a_bad_flag_that_kills_the_kernel_is_explained_to_that_notebook_only(start_kernel):
     kernel = start_kernel(JAX_PLATFORMS="cpu")
     kernel.start("%env XLA_FLAGS=--xla_typo=1\nimport jax; jax.devices()")

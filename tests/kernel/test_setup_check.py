@@ -13,6 +13,7 @@ def check(kernel):
     return kernel.report()
 
 
+@pytest.mark.each_jax
 def test_without_a_gpu_it_is_calm_repeatable_and_starts_nothing(kernel):
     report = check(kernel)
     assert (report["status"], report["checks"][-1]["state"]) == ("ok", "passed")
@@ -20,6 +21,7 @@ def test_without_a_gpu_it_is_calm_repeatable_and_starts_nothing(kernel):
     assert not kernel.value("'jax' in __import__('sys').modules")
 
 
+@pytest.mark.each_jax
 def test_flags_are_put_to_the_installed_xla_and_mended_in_place(start_kernel):
     good = "--xla_force_host_platform_device_count=2"
     kernel = start_kernel(JAX_PLATFORMS="cpu", XLA_FLAGS=f"{good[2:]} --xla_nope=1 --xla_gpu_autotune_level=x")
@@ -46,6 +48,7 @@ def test_headroom_is_cured_in_place_and_undone_in_place(on_gpu):
     assert kernel.value("kept") == 1
 
 
+@pytest.mark.each_jax
 def test_an_in_place_fix_is_refused_once_jax_has_started(on_gpu):
     kernel = on_gpu(neighbour=fake_gpu.FULL_NEIGHBOUR)
     kernel.ok("%convcheck\nimport jax; jax.devices()")
@@ -58,6 +61,7 @@ def test_a_full_card_is_contention_and_gets_no_second_context(on_gpu):
     assert (report["cause"], report["checks"][-1]["state"]) == ("gpu-contention", "skipped")
 
 
+@pytest.mark.each_jax
 def test_a_value_set_too_late(kernel):
     kernel.ok("import jax; jax.devices();")
     kernel.ok(f"%env {FRACTION}=0.5")
@@ -93,6 +97,7 @@ def test_a_child_that_crashes_or_hangs_is_a_finding(kernel, code, word):
     assert kernel.children() == []
 
 
+@pytest.mark.each_ipykernel
 def test_static_findings_come_first_and_an_interrupt_leaves_no_child(kernel):
     (kernel.folder / "jax.py").write_text(
         "import signal, time; signal.signal(2, signal.SIG_IGN); open('up', 'w'); time.sleep(99)"
@@ -105,6 +110,7 @@ def test_static_findings_come_first_and_an_interrupt_leaves_no_child(kernel):
     assert kernel.children() == []
 
 
+@pytest.mark.each_jax
 def test_jax_falling_back_to_the_cpu_gets_one_quiet_line(start_kernel, tmp_path):
     fake_gpu.add_to_startup(tmp_path)
     kernel = start_kernel()
@@ -113,6 +119,7 @@ def test_jax_falling_back_to_the_cpu_gets_one_quiet_line(start_kernel, tmp_path)
     assert kernel.ok("jax.devices();").outputs == []
 
 
+@pytest.mark.each_jax
 @pytest.mark.parametrize("option", ["jax_platforms", "jax_platform_name"])
 def test_the_cpu_chosen_in_jaxs_config_is_the_reason(on_gpu, option):
     kernel = on_gpu()

@@ -50,6 +50,7 @@ def kernel(kernel):
     return kernel
 
 
+@pytest.mark.each_ipykernel
 def test_records_gather_in_one_output_and_the_rest_shows_as_before(kernel):
     cell = kernel.ok(
         "import os, subprocess, sys, time\nfrom support.fake_gpu import recording\n"
@@ -65,6 +66,7 @@ def test_records_gather_in_one_output_and_the_rest_shows_as_before(kernel):
     assert "failed to create cublas handle" in kernel.server_log.read_text()
 
 
+@pytest.mark.each_ipykernel
 def test_output_shows_while_the_cell_still_runs(kernel):
     request = kernel.start(
         f"import os, time\nos.write(2, b'{RECORD}\\nprogress 1/2')\nwhile not os.path.exists('go'): time.sleep(0.02)"
@@ -76,6 +78,7 @@ def test_output_shows_while_the_cell_still_runs(kernel):
     assert kernel.finish(request).status == "ok"
 
 
+@pytest.mark.each_ipykernel
 def test_a_flood_under_the_gil_neither_hangs_nor_fills_the_notebook(kernel):
     cell = kernel.ok(
         f"import ctypes, os\ndata = b''.join(b'{RECORD} %d\\n' % i for i in range(200_000))\n"
@@ -90,6 +93,7 @@ def test_a_flood_under_the_gil_neither_hangs_nor_fills_the_notebook(kernel):
     assert path.stat().st_blocks * 512 < 4 * 2**20
 
 
+@pytest.mark.each_ipykernel
 def test_any_mix_of_writers_shows_as_it_does_without_the_extension(start_kernel):
     plain, loaded = start_kernel(load=False), start_kernel()
     for kernel in (plain, loaded):
@@ -120,6 +124,7 @@ def test_a_line_that_keeps_growing_after_a_record_shows_as_it_grows(kernel, step
     kernel.until(lambda: step * 3 in kernel.cells[request].stream("stderr"))
 
 
+@pytest.mark.each_ipykernel
 def test_the_relay_is_no_child_and_outlasts_an_interrupt(kernel):
     before = relays(kernel)
     assert kernel.value("__import__('psutil').Process().children(recursive=True)") == []
@@ -140,6 +145,7 @@ def test_a_relay_that_dies_is_replaced(kernel):
     assert "trouble 19999" in kernel.ok(FLOOD).xla_logs[0]
 
 
+@pytest.mark.each_ipykernel
 def test_a_relay_that_cannot_start_costs_only_the_gathering(start_kernel):
     kernel = start_kernel(load=False)
     kernel.ok(f"import sys; sys.executable = '/no/python'\n%load_ext convmagic\n{LATE_CHILD}")
@@ -155,7 +161,10 @@ def test_a_disk_that_fills_loses_nothing_and_hangs_no_flood(kernel):
     assert wait_for(lambda: kernel.server_log.read_text().count(RECORD) == 20_000)
 
 
-@pytest.mark.parametrize("ending", ["unload", "shutdown", "kill of the group", "kill beside a fork"])
+@pytest.mark.parametrize(
+    "ending",
+    ["unload", pytest.param("shutdown", marks=pytest.mark.each_ipykernel), "kill of the group", "kill beside a fork"],
+)
 def test_the_relay_ends_with_its_last_writer(kernel, ending):
     kernel.ok(LATE_CHILD)
     if ending == "unload":
@@ -174,6 +183,7 @@ def test_the_relay_ends_with_its_last_writer(kernel, ending):
     assert wait_for(lambda: (kernel.folder / "done").exists() and not relays(kernel))
 
 
+@pytest.mark.each_ipykernel
 def test_a_child_is_still_heard_after_a_restart_in_place(gpu_kernel):
     gpu_kernel.ok(LATE_CHILD)
     gpu_kernel.run("fake_gpu.fail('headroom')")
@@ -182,6 +192,7 @@ def test_a_child_is_still_heard_after_a_restart_in_place(gpu_kernel):
     assert wait_for(lambda: "late\n" in gpu_kernel.server_log.read_text())
 
 
+@pytest.mark.each_ipykernel
 def test_a_child_is_still_heard_after_unloading(kernel):
     kernel.ok("import subprocess; child = subprocess.Popen('read x; echo late >&2', shell=True, stdin=subprocess.PIPE)")
     kernel.ok("%unload_ext convmagic")
@@ -189,6 +200,7 @@ def test_a_child_is_still_heard_after_unloading(kernel):
     assert wait_for(lambda: "late" in kernel.server_log.read_text())
 
 
+@pytest.mark.each_ipykernel
 def test_the_last_words_of_a_crash_are_shown_once(kernel):
     kernel.start(
         "import os; os.write(2, b'F0101 10:00:00.000000 1 gpu.cc:7] Check failed: it <b>broke\\n'); os.abort()"
@@ -203,6 +215,7 @@ def test_the_last_words_of_a_crash_are_shown_once(kernel):
     assert not kernel.ok("%load_ext convmagic").cards
 
 
+@pytest.mark.each_ipykernel
 def test_a_clean_shutdown_leaves_no_file(kernel):
     (path,) = kernel.folder.glob("tmp/convmagic-*/*.log")
     assert path.stat().st_mode & 0o077 == 0

@@ -3,6 +3,7 @@
 import importlib.util
 
 import pytest
+from support.kernel import Kernel
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="PyTorch is no dependency")
 
@@ -17,6 +18,15 @@ class Net(nn.Module):
         return self.features(x)
 x = torch.ones(16, 1, 1024, 1024)
 """
+
+
+@pytest.fixture(scope="module")
+def shared_kernel(tmp_path_factory):
+    """For the checks of calls. A failure gets a kernel of its own, in which JAX was never imported."""
+    kernel = Kernel(tmp_path_factory.mktemp("torch"), JAX_PLATFORMS="cpu")
+    kernel.ok("%load_ext convmagic")
+    yield kernel
+    kernel.close()
 
 
 @pytest.mark.parametrize(
@@ -46,8 +56,10 @@ def test_an_error_from_a_data_loaders_worker_gets_a_card(kernel):
     assert kernel.run("load(lambda _: x @ x[0, 0, :3])").cards == []
 
 
+@pytest.mark.xdist_group("torch")
 @pytest.mark.parametrize("call", ["step(x)", "step(x.numpy())", "net(x)", "net.forward(x)", "optimiser.step()"])
-def test_a_pytorch_call_is_refused_before_it_changes_anything(kernel, call):
+def test_a_pytorch_call_is_refused_before_it_changes_anything(shared_kernel, call):
+    kernel = shared_kernel
     kernel.ok(
         "import torch\nfrom torch import nn\nx = torch.ones(2, 1, 8, 8)\n"
         "net = nn.Sequential(nn.BatchNorm2d(1), nn.Conv2d(1, 2, 3))\n"
