@@ -119,9 +119,8 @@ def install_for_tests(stack: str) -> Path:
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     python = install(stack, STACKS[stack].extras, with_uv=True)
     if not any(python.parents[1].glob("**/site-packages/jax/__pycache__")):
-        run(
-            python, "-c", "import anywidget, hypothesis, ipykernel.connect, jax.numpy, pytest"
-        )  # once, not by each worker
+        # Once here, or every worker would compile the same files at the same time.
+        run(python, "-c", "import anywidget, hypothesis, ipykernel.connect, jax.numpy, pytest")
     return python
 
 
