@@ -20,14 +20,10 @@ def milliseconds(p, steps=300):
     jax.block_until_ready(p)
     return (time.perf_counter() - start) * 1000 / steps
 """
-RECORDING = (
-    "__import__('json').dumps({'version': 1, 'log': (r := __import__('convmagic').last_report()).log,"
-    " 'evidence': __import__('dataclasses').asdict(r.evidence)})"
-)
 
 
 def step_time(kernel):
-    kernel.ok(fake_gpu.training_cell(), 25)
+    kernel.ok(fake_gpu.training_cell(more_steps=1), 25)
     kernel.ok(STEP_TIME)
     assert kernel.value("jax.default_backend()") == "gpu"
     assert kernel.value("milliseconds(p, 3)") < 20, "the step runs, but on a fallback algorithm"
@@ -91,7 +87,7 @@ class Scenario:
         return self.report
 
     def explains(self, cause):
-        save(f"{self._name}.json", self.kernel.value(RECORDING))
+        save(f"{self._name}.json", self.kernel.seam("recording()"))
         self.report = self.kernel.report()
         assert self.report["cause"] == cause, self.report["findings"]
         return self.report

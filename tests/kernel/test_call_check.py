@@ -5,13 +5,14 @@ import re
 import pytest
 from support.kernel import Kernel
 
+pytestmark = [pytest.mark.each_jax, pytest.mark.xdist_group("calls")]
+
 BASE = """\
 %load_ext convmagic
 import functools, jax, jax.numpy as jnp, numpy as np
 from jax import lax, ShapeDtypeStruct as S
-from convmagic.model.evidence import Host
-from convmagic.probes import host
-def ram(mib): host.read_host = lambda: Host(2**40, mib * 2**20, 0)
+from support import seams
+def ram(mib): seams.set_ram(mib * 2**20)
 def conv(x, w): return lax.conv_general_dilated(x, w, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
 def loss(params, images, labels):
     return ((conv(jnp.tanh(conv(images, params["a"])), params["b"]).mean((1, 2)) @ params["head"] - labels) ** 2).mean()
@@ -27,7 +28,9 @@ step = jax.jit(update, static_argnames="train", donate_argnums=0)
 @pytest.fixture(scope="module")
 def shared_kernel(tmp_path_factory):
     flags = "--xla_force_host_platform_device_count=2"
-    kernel = Kernel(tmp_path_factory.mktemp("calls"), JAX_PLATFORMS="cpu", XLA_FLAGS=flags)
+    kernel = Kernel(
+        tmp_path_factory.mktemp("calls"), JAX_PLATFORMS="cpu", JAX_DISABLE_MOST_OPTIMIZATIONS="1", XLA_FLAGS=flags
+    )
     kernel.ok(BASE)
     yield kernel
     kernel.close()
@@ -285,19 +288,15 @@ def test_pmap_and_sharding_give_the_batch_for_each_device(kernel):
 
 def test_shapes_inside_shard_map_are_not_divided_again(kernel):
     kernel.ok(
-        "from convmagic.planning import memory_plan, needs, tracing\n"
         "try: from jax import shard_map\nexcept ImportError: from jax.experimental.shard_map import shard_map\n"
         "P, mesh = jax.sharding.PartitionSpec, jax.sharding.Mesh(jax.devices(), 'b')\n"
         "by_hand = shard_map(conv, mesh=mesh, in_specs=(P('b'), P()), out_specs=P('b'))\n"
-        "def sizes(f):\n"
-        "    trace = tracing.Call(jax.jit(f), {'x': images, 'w': params['a']}, {}, {}).trace()\n"
-        "    need = needs.Planner(True, 2, 1, False).start(trace)\n"
-        "    return need.planned and need.largest_conv, memory_plan.largest_array(trace.jaxpr, 2)"
+        "def sizes(f): return seams.sizes_on_one_device(jax.jit(f), 2, x=images, w=params['a'])"
     )
     assert kernel.value("sizes(by_hand)") == pytest.approx(kernel.value("sizes(conv)"), rel=0.001)
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_resnet_50(kernel):
     kernel.ok("from support.models import training\ntrain, state, batch = training('resnet50', 4)\nram(900)")
     report = check(kernel, "train(state, batch)")

@@ -4,6 +4,7 @@ import gzip
 import re
 from pathlib import Path
 
+import pytest
 from support import fake_gpu
 from support.kernel import widget_of
 
@@ -16,9 +17,10 @@ def fix_ids(kernel):
     return [fix["id"] for fix in kernel.report()["fixes"]]
 
 
+@pytest.mark.each_ipykernel
 def test_a_click_restarts_confirms_cures_and_can_be_undone(gpu_kernel):
     kernel = gpu_kernel
-    widget = widget_of(kernel.run(fake_gpu.training_cell()))
+    widget = widget_of(kernel.run(fake_gpu.training_cell(batch=2)))
     kernel.restart_with(lambda: kernel.click(widget, "fix:smaller-pool"))
     assert kernel.env(FRACTION) == "0.72"
     assert kernel.value("'jax' in __import__('sys').modules or 'step' in globals()") is False
@@ -27,7 +29,7 @@ def test_a_click_restarts_confirms_cures_and_can_be_undone(gpu_kernel):
 
     assert "already in force" in kernel.ok("%convcheck --fix smaller-pool").stream("stdout")
     kernel.ok(START)
-    kernel.ok(fake_gpu.training_cell())
+    kernel.ok(fake_gpu.training_cell(batch=2))
     kernel.until(lambda: "Cured" in kernel.widgets[widget]["status"])
 
     kernel.restart_with(lambda: kernel.click(widget, "undo"))
@@ -52,6 +54,7 @@ def test_a_fix_that_did_not_help_gives_way_to_the_next(start_kernel, tmp_path):
     assert kernel.env(FRACTION) == "0.72"
 
 
+@pytest.mark.each_ipython
 def test_the_notebooks_own_line_is_named_before_and_after(gpu_kernel):
     kernel, own_line = gpu_kernel, f"import os\nos.environ['{FRACTION}'] = '0.75'"
     kernel.ok(own_line)
@@ -65,6 +68,7 @@ def test_the_notebooks_own_line_is_named_before_and_after(gpu_kernel):
     assert fix_ids(kernel)[0] == "smaller-pool"
 
 
+@pytest.mark.each_ipykernel
 def test_a_restart_keeps_what_an_ordinary_one_keeps(gpu_kernel):
     kernel, folder = gpu_kernel, gpu_kernel.folder
     kernel.ok(
@@ -98,6 +102,7 @@ def test_a_restart_keeps_what_an_ordinary_one_keeps(gpu_kernel):
     assert kernel.ok("os.write(2, b'heard\\n');").stream("stderr") == "heard\n"
 
 
+@pytest.mark.each_ipykernel
 def test_a_hung_exit_handler_delays_the_restart_but_loses_no_file(gpu_kernel):
     gpu_kernel.ok(
         "import atexit, threading, time\nfile = open('out.txt', 'w'); file.write('kept')\n"
@@ -113,6 +118,7 @@ def test_a_hung_exit_handler_delays_the_restart_but_loses_no_file(gpu_kernel):
     assert gpu_kernel.finish(request).reply["ename"] == "KeyboardInterrupt"
 
 
+@pytest.mark.each_ipykernel
 def test_cells_queued_behind_the_magic_are_skipped_not_left_waiting(gpu_kernel):
     gpu_kernel.run(FAIL)
 
@@ -143,11 +149,12 @@ def test_where_it_cannot_restart_it_gives_the_lines(gpu_kernel):
     assert gpu_kernel.env(FRACTION) is None
 
 
+@pytest.mark.each_jax
+@pytest.mark.each_python
 def test_dropping_the_traceback_frees_its_arrays_without_a_restart(kernel):
     kernel.ok(
         "import jax.numpy as jnp, weakref\n"
-        "from convmagic.probes import host\nfrom convmagic.model.evidence import Host\n"
-        "host.read_host = lambda: Host(2**30, 2**28, 2**29)\n"
+        "from support import seams; seams.set_ram(2**28, total=2**30, own=2**29)\n"
         "def train():\n    global watched\n    big = jnp.ones(2**24); watched = weakref.ref(big)\n"
         "    jnp.ones(2**42).block_until_ready()"
     )
@@ -158,6 +165,7 @@ def test_dropping_the_traceback_frees_its_arrays_without_a_restart(kernel):
     assert kernel.value("watched() is None")
 
 
+@pytest.mark.each_ipython
 def test_bad_input_gets_one_line(kernel):
     assert "not on offer" in kernel.ok("%convcheck --fix smaller-pool").stream("stdout")
     (kernel.folder / "empty.log").touch()
@@ -183,8 +191,8 @@ def test_a_pasted_log_is_not_mixed_with_this_machine(gpu_kernel):
 
 
 def test_settings_that_would_stop_python_from_starting_are_refused(kernel):
-    kernel.ok("kept = 1\nstatus = get_ipython()._convmagic.desk.fixer._restart([], {'PYTHONHOME': 'nowhere'})")
-    assert kernel.value("status.tone, kept") == ("refused", 1)
+    cell = kernel.ok("kept = 1\nfrom support import seams; seams.restart(PYTHONHOME='nowhere')")
+    assert (cell.stream("stdout").partition(":")[0], kernel.value("kept")) == ("refused", 1)
 
 
 def test_an_offer_lapses_once_the_failed_cell_has_run(gpu_kernel):
