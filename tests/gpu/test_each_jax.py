@@ -10,10 +10,10 @@ from support.gpu_cells import PRELUDE, TRAIN, assert_training_convs
 from support.kernel import widget_of
 from support.results import save
 
-from convmagic.model.units import numbers
+from convmagic.model.units import release
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(120)]
-can_die = pytest.mark.skipif(numbers(version("jax")) < (0, 11), reason="this JAX raises an error instead")
+can_die = pytest.mark.skipif(release(version("jax")) < (0, 11), reason="this JAX raises an error instead")
 
 TAKE_POOL = """\
 import jax, numpy as np
@@ -96,7 +96,7 @@ def test_holes(scenario, usable):
     assert pool["in_use"] < pool["size"] == pytest.approx(usable * 0.75, rel=0.05)
 
 
-@pytest.mark.skipif(numbers(version("jax")) >= (0, 12, 1), reason="this JAX runs it")
+@pytest.mark.skipif(release(version("jax")) >= (0, 12, 1), reason="this JAX runs it")
 def test_regions(scenario, usable):
     scenario.start(XLA_PYTHON_CLIENT_PREALLOCATE="false")
     cell = PRELUDE.format(usable=usable) + "for share in (0.12, 0.22, 0.3, 0.6):\n    block(share)"

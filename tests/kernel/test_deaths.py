@@ -6,10 +6,10 @@ import pytest
 from support import fake_gpu
 from support.kernel import wait_for, widget_of
 
-from convmagic.model.units import numbers
+from convmagic.model.units import release
 from convmagic.probes.live_convs import must_convolve
 
-hears_compilations = pytest.mark.skipif(numbers(version("jax")) < (0, 7), reason="this JAX has no such listener")
+hears_compilations = pytest.mark.skipif(release(version("jax")) < (0, 7), reason="this JAX has no such listener")
 
 FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 START = "from support import fake_gpu; fake_gpu.start_jax_that_dies({})\n"

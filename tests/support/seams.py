@@ -7,13 +7,13 @@ import json
 import pkgutil
 import signal
 import threading
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 # part -> the function that does it, as its caller finds it
 _PARTS = {
     "diagnosis": "convmagic.diagnosis:diagnose",
-    "saved card": "convmagic.session.session:saved_card",
-    "live card": "convmagic.session.session:Desk.open_card",
+    "saved card": "convmagic.notebook.front_end:saved_card",
+    "live card": "convmagic.notebook.front_end:ShellFrontEnd._open_card",
     "log view": "convmagic.views.xla_output:xla_output",
     "log splitter": "convmagic.logs.records:RecordSplitter.feed",
     "gpu reading": "convmagic.probes.gpus:read_gpus",
@@ -94,11 +94,11 @@ def half_upgrade(package):
 
 def hold_log():
     """Until `release_log`, only the main thread can read the log, and the thread that follows it cannot."""
-    _extension().log._file.lock.acquire()
+    _extension()._outputs.log._file.lock.acquire()
 
 
 def release_log():
-    _extension().log._file.lock.release()
+    _extension()._outputs.log._file.lock.release()
 
 
 def show_log_between_the_twins():
@@ -107,7 +107,7 @@ def show_log_between_the_twins():
 
     def after_the_log(*args, **kwargs):
         setattr(owner, name, real)
-        _extension().log.flush()
+        _extension()._outputs.log.flush()
         release_log()
         return real(*args, **kwargs)
 
@@ -128,18 +128,16 @@ def relays_of(pid):
 
 def restart(**env):
     """Asks for a restart as a fix does, with no failure before it, and prints "tone: headline"."""
-    status = _extension().desk.fixer._restart([], env)
+    status = _extension().session._prepare_restart([], env)
     print(f"{status.tone}: {status.headline}")
 
 
 def import_what_a_restart_needs():
-    return _extension().desk is not None
+    return _extension().session is not None
 
 
 def fixes_applied():
-    from convmagic.session.fix_history import ledger
-
-    return [entry.fix for entry in ledger.entries]
+    return [entry.fix for entry in _extension().session.history.entries]
 
 
 # Readings and waits
@@ -202,11 +200,12 @@ def sizes_on_one_device(function, shards, **arguments):
 
 def show_every_status():
     """On the live card."""
-    from convmagic.views.fixes import Status, status_box
+    from convmagic.model.status import Status
+    from convmagic.views.fixes import status_box
 
     tones = ("note", "working", "done", "refused")
     boxes = (status_box(Status(tone, f"A status: {tone}", ("Details.",), "import os", can_undo=True)) for tone in tones)
-    _extension().desk.card.widget.status = "".join(boxes)
+    _extension().session.offer.card.widget.status = "".join(boxes)
 
 
 def rare_views(log):
@@ -215,14 +214,14 @@ def rare_views(log):
 
     import convmagic
     from convmagic.model.report import Check, Finding
-    from convmagic.views.card import quiet_line
+    from convmagic.views.card import one_line
     from convmagic.views.xla_output import xla_output
 
     checks = tuple(Check("A check", state, state) for state in ("passed", "failed", "skipped", "running"))
     return (
         replace(convmagic.last_report(), findings=(), all_clear="All is well.", checks=checks),
         replace(convmagic.explain(""), findings=(Finding(None, "No cause fits."),), notes=("A note.",)),
-        HTML(quiet_line(convmagic.explain(log))),
+        HTML(one_line(convmagic.explain(log))),
         HTML(xla_output(log)),
     )
 
@@ -233,9 +232,10 @@ def rare_views(log):
 def recording():
     """The last report, as the files in tests/recorded hold one."""
     import convmagic
+    from convmagic.model import stored
 
     report = convmagic.last_report()
-    return json.dumps({"version": 1, "log": report.log, "evidence": asdict(report.evidence)})
+    return json.dumps({"version": stored.VERSION, "log": report.log, "evidence": stored.to_json(report.evidence)})
 
 
 def cuda_readings():
