@@ -138,7 +138,6 @@ function awaitRestart(model, onTimeout) {
 function render({ model, el }) {
   const lifetime = new AbortController();
   const root = element("div", "cm-live");
-  root.innerHTML = model.get("card");
   root.dataset.lmSuppressShortcuts = "true"; // or JupyterLab takes Enter and Space for itself
   const hideTwin = element("style", "", `.${CSS.escape(model.get("twin_id"))} { display: none !important }`);
   document.head.append(hideTwin);
@@ -146,7 +145,7 @@ function render({ model, el }) {
 
   const slot = (name) => root.querySelector(`[data-slot="${name}"]`);
   const sight = reportSight(model, root, lifetime.signal);
-  const log = root.querySelector(".cm-log > pre");
+  let log = null;
   // The hidden twin already has the log on this page, and needs no kernel.
   const savedLog = () => document.querySelector(`.${CSS.escape(model.get("twin_id"))} .cm-log > pre`)?.textContent;
   let click = null;
@@ -221,9 +220,17 @@ function render({ model, el }) {
     else startClick(button);
   });
 
-  log?.parentElement.addEventListener("toggle", showLog, { once: true });
+  const showCard = () => {
+    root.innerHTML = model.get("card");
+    log = root.querySelector(".cm-log > pre");
+    log?.parentElement.addEventListener("toggle", showLog, { once: true });
+    showStatus();
+    showMemory();
+    showPhase();
+  };
 
   const handlers = {
+    "change:card": showCard,
     "change:status": showStatus,
     "change:memory": showMemory,
     "change:phase": () => (showPhase(), sight.report()),
@@ -243,9 +250,7 @@ function render({ model, el }) {
     model.on(event, handler);
     lifetime.signal.addEventListener("abort", () => model.off(event, handler));
   }
-  showStatus();
-  showMemory();
-  showPhase();
+  showCard();
   return retire;
 }
 

@@ -14,6 +14,7 @@ MARKS = {
     "unit/": "each_python",
     "unit/test_causes.py::test_any_readings_give_a_card": "soak",
     "unit/test_explain.py::test_a_failure_deep_in_a_huge_line": "soak",
+    "unit/test_fit.py": "each_jax",
     "test_released.py": "each_python",
     "kernel/test_restart.py": "each_ipykernel",
 }

@@ -5,9 +5,11 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from convmagic.model.report import Report
 
-__all__ = ["Report", "check", "explain", "last_report"]
+__all__ = ["Report", "check", "explain", "fit", "last_report", "plan"]
 __version__ = "0.1.0"
 
 
@@ -25,6 +27,28 @@ def check() -> "Report":
     from convmagic.session.checks import check_setup
 
     return check_setup()
+
+
+def fit(step: "Callable[..., Any]", memory: int | str | None = None) -> Any:
+    """The same step in less memory: it recomputes activations during the backward pass, as few as it must.
+
+    `memory` is for the whole call on one device, in bytes or as "12GiB". By default it is what is available.
+    """
+    from convmagic.model.units import parse_size
+    from convmagic.planning import fitting
+
+    if not callable(step):
+        raise TypeError(f"fit() takes a step function, not {type(step).__name__}")
+    return fitting.fit(step, None if memory is None else parse_size(memory))
+
+
+def plan(step: "Callable[..., Any]", /, *args: Any, **kwargs: Any) -> "Report":
+    """Checks `step(*args, **kwargs)` without running it, as `%convcheck` does."""
+    from convmagic.session import checks
+
+    if not callable(step):
+        raise TypeError(f"plan() takes a step function and its arguments, not {type(step).__name__}")
+    return checks.plan(step, args, kwargs)
 
 
 def last_report() -> "Report | None":

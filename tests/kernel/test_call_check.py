@@ -67,8 +67,9 @@ def test_the_largest_batch_fits_and_is_near_the_limit(kernel):
     kernel.ok("ram(40)")
     report = check(kernel, "step(params, S((256, 64, 64, 3), 'f4'), S((256, 10), 'f4'))")
     largest, available = report["plan"]["batch"]["largest"], report["plan"]["available"]
-    assert (report["cause"], report["fixes"][0]["title"]) == ("host-memory", f"Cut the batch from 256 to {largest}")
-    steps, each = map(int, re.findall(r"over (\d+) steps of (\d+)", report["fixes"][0]["change"])[0])
+    fixes = {fix["id"]: fix for fix in report["fixes"]}
+    assert (report["cause"], fixes["shrink"]["title"]) == ("host-memory", f"Cut the batch from 256 to {largest}")
+    steps, each = map(int, re.findall(r"(\d+) batches of (\d+)", fixes["accumulate"]["change"])[0])
     assert steps * each == 256
     assert each <= largest
     kernel.ok(
@@ -79,31 +80,24 @@ def test_the_largest_batch_fits_and_is_near_the_limit(kernel):
     assert kernel.value(f"planned({largest})") <= available < kernel.value(f"planned({int(largest * 1.2) + 1})")
 
 
-def test_the_card_shows_what_is_known_and_an_interrupt_keeps_it(kernel):
-    kernel.ok(
-        "import time\ndef slow_at(sizes):\n    def call(w, x):\n"
-        "        time.sleep(60 * (len(x) in sizes))\n        return conv(x, w)\n    return call"
-    )
-    for sizes, summary in (("[16]", "Whether it fits is not known"), ("range(33, 2**20)", "It fits")):
-        request = kernel.start(f"%convcheck slow_at({sizes})(params['a'], images)")
-        cell = kernel.cells[request]
-        kernel.until(lambda cell=cell, summary=summary: any(summary in card for card in cell.cards))
-        assert "All 1 conv" in cell.cards[0]
-        kernel.manager.interrupt_kernel()
-        assert kernel.finish(request).reply["ename"] == "KeyboardInterrupt"
-        (card,) = cell.cards
-        assert (summary in card, "The check was interrupted" in card, "…" in card) == (True, True, False)
-        assert len(kernel.report()["convs"]) == 1
+def test_the_card_shows_an_estimate_first_and_an_interrupt_keeps_it(kernel):
+    kernel.ok("import time\ndef slow(w, x):\n    time.sleep(60 * (len(x) != 32))\n    return conv(x, w)")
+    request = kernel.start("%convcheck slow(params['a'], images)")
+    cell, summary = kernel.cells[request], "By estimate, it fits"
+    kernel.until(lambda: any(summary in card for card in cell.cards))
+    assert ("All 1 conv" in cell.cards[0], "Alive at the peak" in cell.cards[0]) == (True, True)
+    kernel.manager.interrupt_kernel()
+    assert kernel.finish(request).reply["ename"] == "KeyboardInterrupt"
+    (card,) = cell.cards
+    assert (summary in card, "The check was interrupted" in card, "…" in card) == (True, True, False)
+    assert len(kernel.report()["convs"]) == 1
 
 
-def test_a_size_that_cannot_be_planned_keeps_what_was(kernel):
+def test_a_size_that_cannot_be_planned_gives_no_batch(kernel):
     kernel.ok("def capped(w, x):\n    assert len(x) <= 32, 'too many'\n    return conv(x, w)")
-    batch = check(kernel, "capped(params['a'], images)")["plan"]["batch"]
-    assert (batch["largest"], batch["note"].startswith("More may fit"), "too many" in batch["note"]) == (32, True, True)
-    kernel.ok("def fixed(w, x): return conv(x, w).reshape(32, 64 * 64 * 32)")
-    report = check(kernel, "fixed(params['a'], images)")
+    report = check(kernel, "capped(params['a'], images)")
     assert (report["status"], report["plan"]["batch"]["largest"]) == ("ok", None)
-    assert "cannot be planned at another size" in report["plan"]["batch"]["note"]
+    assert "cannot be planned at another size (AssertionError: too many)" in report["plan"]["batch"]["note"]
 
 
 def test_at_batch_one_the_largest_image_is_given(kernel):
@@ -234,10 +228,13 @@ def test_a_generator_that_cannot_be_put_back_is_named(kernel):
         ("open('saved.npy', 'wb').write(np.asarray(new['a']))", "changes a file"),
         ("np.save('saved.npy', new['a'])", "changes a file"),
         ("__import__('os').remove('saved.npy')", "changes a file"),
+        ("__import__('bz2').open('saved.npy', 'wb')", "changes a file"),
+        ("pool.submit(np.save, 'saved.npy', new['a'])", "another thread"),
         ("print(f'{new[\"a\"].sum():.3f}')", "reads a value"),
     ],
 )
 def test_a_trace_stops_before_it_spoils_a_checkpoint(kernel, ending, reason):
+    kernel.ok("import bz2, concurrent.futures as futures; pool = futures.ThreadPoolExecutor(1); pool.submit(int)")
     kernel.ok(f"np.save('saved.npy', [7])\ndef saving(*args):\n    new = step(*args)\n    {ending}")
     plan = check(kernel, "saving(params, images, labels)")["plan"]
     assert (plan["partial"], reason in plan["caveats"][0], plan["need"] > 0) == (True, True, True)
@@ -291,9 +288,10 @@ def test_shapes_inside_shard_map_are_not_divided_again(kernel):
         "try: from jax import shard_map\nexcept ImportError: from jax.experimental.shard_map import shard_map\n"
         "P, mesh = jax.sharding.PartitionSpec, jax.sharding.Mesh(jax.devices(), 'b')\n"
         "by_hand = shard_map(conv, mesh=mesh, in_specs=(P('b'), P()), out_specs=P('b'))\n"
-        "def sizes(f): return seams.sizes_on_one_device(jax.jit(f), 2, x=images, w=params['a'])"
+        "def sizes(f): return seams.sizes_on_one_device(jax.jit(f), x=spread, w=params['a'])\n"
+        "spread = jax.device_put(images, jax.sharding.NamedSharding(mesh, P('b')))"
     )
-    assert kernel.value("sizes(by_hand)") == pytest.approx(kernel.value("sizes(conv)"), rel=0.001)
+    assert kernel.value("sizes(by_hand), sizes(conv)") == ((16 * 64 * 64 * 35 + 864) * 4,) * 2
 
 
 @pytest.mark.soak
@@ -405,3 +403,172 @@ def test_a_real_failure_offers_the_line_that_finds_the_batch(kernel):
     assert line.endswith("\n%convcheck conv(big, jnp.ones((1, 1, 1, 16384)))")
     kernel.ok(line)
     assert kernel.report()["plan"]["batch"]["largest_image"]
+
+
+# What the plan says
+
+
+def options(report):
+    return {option["id"]: option for option in report["plan"]["options"]}
+
+
+def test_convs_that_do_not_grow_with_the_batch_rule_out_a_suggestion(kernel):
+    kernel.ok(
+        "@jax.jit\ndef gan(d, g, real):\n    fake = conv(jax.random.normal(jax.random.PRNGKey(0), (32, 64, 64, 3)), g)\n"
+        "    return jax.grad(lambda d: jnp.tanh(conv(real, d)).mean() - jnp.tanh(conv(fake, d)).mean())(d)"
+    )
+    batch = check(kernel, "--batch images gan(params['a'], S((1, 1, 3, 3), 'f4'), images)")["plan"]["batch"]
+    assert (batch["largest"], "stay at a batch of 32 when images grows" in batch["note"]) == (None, True)
+
+
+def test_weights_that_feed_the_first_conv_are_no_batch_and_names_are_taken_as_they_are(kernel):
+    kernel.ok(
+        "def generate(p, real):\n    z = jnp.ones((len(real), 20)) @ p['optical_flow']\n"
+        "    with jax.named_scope('body'): return ((conv(z.reshape(-1, 8, 8, 4), p['w']) - real) ** 2).mean()\n"
+        "p, real = {'optical_flow': S((20, 256), 'f4'), 'w': S((3, 3, 4, 1), 'f4')}, S((64, 8, 8, 1), 'f4')"
+    )
+    report = check(kernel, "jax.jit(jax.grad(generate))(p, real)")
+    batch = report["plan"]["batch"]
+    assert (batch["names"], batch["size"], batch["largest"] > 64) == (["real"], 64, True)
+    assert report["convs"][0]["layer"] == "body"
+    assert "optimiser state" not in [share["name"] for share in report["plan"]["shares"]]
+
+
+def test_the_peak_adds_up_and_an_attention_matrix_leads_it_in_a_step_with_no_conv(kernel):
+    kernel.ok("def attend(w, x):\n    h = x @ w\n    return (jax.nn.softmax(h @ h.mT) @ h).sum()")
+    plan = check(kernel, "jax.jit(jax.grad(attend))(S((8, 8), 'f4'), S((8, 16384, 8), 'f4'))")["plan"]
+    top = next(row for row in plan["peak"] if row["source"])
+    assert ("[8,16384,16384]" in top["name"], "softmax" in top["source"]["code"]) == (True, True)
+    assert sum(row["bytes"] for row in plan["peak"]) == plan["planned"] == max(plan["curve"])
+    assert [row["bytes"] for row in plan["peak"]] == sorted((row["bytes"] for row in plan["peak"]), reverse=True)
+    assert (len(plan["batch"]["names"]), plan["batch"]["size"]) == (1, 8)
+
+
+DEEP = """\
+def block(h, filters):
+    for w in filters: h = jnp.tanh(h @ w)
+    return h
+def scanned_loss(ws, x): return lax.scan(lambda h, w: (block(h, w), None), x, ws)[0].sum()
+scanned, ws, x = jax.jit(jax.grad(scanned_loss)), np.full((8, 4, 32, 32), 0.02, "f4"), np.ones((4096, 32), "f4")
+ram(16)
+"""
+
+
+def test_a_scans_stacks_are_counted_and_the_fix_rebinds_the_step_until_it_is_undone(kernel):
+    if kernel.value("jax.__version_info__") < (0, 7):
+        pytest.skip("fit needs a newer JAX")
+    kernel.ok(DEEP + "original = scanned")
+    report = check(kernel, "scanned(ws, x)")
+    assert "stacked for 8 steps" in report["plan"]["peak"][0]["name"]
+    assert (report["fixes"][0]["id"], options(report)["recompute"]["fits"]) == ("recompute", True)
+    assert "scanned = convmagic.fit(scanned)" in kernel.ok("%convcheck --fix recompute").stream("stdout")
+    assert kernel.value("scanned is not original and np.allclose(scanned(ws, x), original(ws, x), 1e-4)")
+    again = check(kernel, "scanned(ws, x)")
+    assert (again["status"], again["notes"]) == ("ok", [])
+    assert "Nothing changed" in kernel.ok("%convcheck --fix recompute").stream("stdout")
+    kernel.ok("%convcheck --undo")
+    assert kernel.value("scanned is original")
+
+
+def test_a_step_that_accumulates_is_told_how_many_parts_to_take_instead(kernel):
+    kernel.ok(
+        "ram(30)\n@jax.jit\ndef accumulate(w, x):\n    gradient = jax.grad(lambda w, x: jnp.tanh(x @ w).sum())\n"
+        "    return lax.scan(lambda g, b: (g + gradient(w, b), 0), 0 * w, x.reshape(4, -1, 512, 3))[0]"
+    )
+    report = check(kernel, "accumulate(S((3, 256), 'f4'), S((512, 512, 3), 'f4'))")
+    assert re.fullmatch(r"Take (16|32) microbatches instead of 4", options(report)["accumulate"]["title"])
+
+
+def test_accumulating_says_when_it_changes_the_results_and_its_code_runs(kernel):
+    kernel.ok(
+        "ram(20)\nplain = jax.grad(lambda w, x: jnp.tanh(x @ w).mean())\n"
+        "normed = jax.grad(lambda w, x: jnp.tanh(x @ w - (x @ w).mean(0)).var())\n"
+        "w, x = np.full((3, 256), 0.1, 'f4'), np.ones((65536, 3), 'f4')"
+    )
+    assert "results change" in options(check(kernel, "jax.jit(normed)(w, x)"))["accumulate"]["cost"]
+    kernel.ok("import sys; hidden = sys.modules.pop('optax', None)")
+    option = options(check(kernel, "jax.jit(plain)(w, x)"))["accumulate"]
+    kernel.ok("sys.modules.update({'optax': hidden} if hidden else {})\n" + option["code"])
+    assert "stay the same" in option["cost"]
+    assert kernel.value("np.allclose(accumulated(plain, w, x), plain(w, x), 1e-3)")
+
+
+def test_weights_under_pmap_count_whole_on_each_device(kernel):
+    kernel.ok(
+        "gradient = jax.grad(lambda w, x: jnp.tanh(conv(x, w)).sum())\n"
+        "mapped = jax.pmap(lambda w, x: lax.pmean(gradient(w, x), 'b'), 'b', in_axes=(None, 0), out_axes=None)"
+    )
+    plan = check(kernel, "mapped(S((1, 1, 1024, 1024), 'f4'), S((2, 8, 8, 8, 1024), 'f4'))")["plan"]
+    assert {share["name"]: share["bytes"] for share in plan["shares"]} == {
+        "parameters and other state": 2**22,
+        "batch": 2**21,
+    }
+
+
+@pytest.mark.parametrize("jit", ["eqx.filter_jit", "jax.jit"])
+def test_the_line_that_donates_runs_in_the_steps_own_library(kernel, jit):
+    kernel.ok(
+        f"import equinox as eqx\nram(6)\nw = S((1024, 1024), 'f4')\nscale = {jit}(lambda w, x: w * (x @ w).sum())"
+    )
+    kernel.ok(options(check(kernel, "scale(w, S((2, 1024), 'f4'))"))["donate"]["code"])
+    kernel.ok("w = jnp.ones((1024, 1024)); scale(w, jnp.ones((2, 1024)))")
+    assert kernel.value("w.is_deleted()")
+
+
+def test_another_gpu_is_planned_for_without_one_and_a_script_gets_the_same_report(kernel):
+    kernel.ok("many = S((8192, 64, 64, 3), 'f4'), S((8192, 10), 'f4')")
+    small, large = (check(kernel, f"--memory {size} step(params, *many)") for size in ("8GiB", "80 GiB"))
+    assert (small["cause"], large["status"], large["plan"]["estimate"]) == ("out-of-memory", "ok", True)
+    assert small["plan"]["available"] == pytest.approx(6 * 2**30, rel=0.01)
+    assert "XLA cannot confirm it" in small["plan"]["caveats"][0]
+    assert "12GiB" in kernel.run("%convcheck --memory lots step(params, *many)").stream("stderr")
+    theirs = kernel.value("__import__('convmagic').plan(step, params, images, labels).to_dict()['plan']")
+    ours = check(kernel, "step(params, images, labels)")["plan"]
+    assert [theirs[key] for key in ("need", "batch")] == [ours[key] for key in ("need", "batch")]
+
+
+# What the check leaves behind
+
+
+def test_the_real_call_does_not_get_the_checks_trace(kernel):
+    kernel.ok("rate = 1.0\nf = jax.jit(lambda x, w: conv(x, w).mean() * rate)")
+    check(kernel, "f(images, params['a'])")
+    kernel.ok("rate = 0.0")
+    assert kernel.value("float(f(images, params['a']))") == 0
+
+
+def test_a_tracer_is_taken_out_of_wherever_the_calls_code_can_put_it(kernel):
+    kernel.ok(
+        "class Rng: key = 0\nclass Box: value = 0\n_state, boxes, keyed, count = 0, [Box() for _ in range(300)], {Box(): 1}, 0\n"
+        "def leaky(x, w, cache=[]):\n    global _state, count\n    Rng.key = _state = leaky.last = y = conv(x, w)\n"
+        "    cache.append(y); count += 1\n    for box in (*boxes, *keyed): box.value = y"
+    )
+    notes = check(kernel, "leaky(images, params['a'])")["notes"]
+    left = "Rng.key, _state, vars(leaky), leaky.__defaults__, {box.value for box in (*boxes, *keyed)}"
+    assert kernel.value(left) == (0, 0, {}, ([],), {0})
+    assert notes == ["Tracing ran the call's Python, and count changed meanwhile."]
+
+
+def test_other_threads_and_earlier_records_keep_their_output(kernel):
+    kernel.ok(
+        "import logging, os, sys, threading\nturn, done = threading.Semaphore(0), threading.Semaphore(0)\n"
+        "def talk(): turn.acquire(); print('from a thread'); done.release()\n"
+        "def waiting(x, w):\n    if len(x) == 32:\n        turn.release(); done.acquire()\n"
+        "        logging.getLogger('mine').addHandler(logging.StreamHandler(sys.stdout))\n"
+        "    print('from the body')\n    return conv(x, w)"
+    )
+    cell = kernel.ok(
+        "os.write(2, b'W1225 18:48:33.665177 857 a.cc:5] an earlier record\\n'); threading.Thread(target=talk).start()\n"
+        "%convcheck waiting(images, params['a'])\nlogging.getLogger('mine').warning('logged')"
+    )
+    assert cell.stream("stdout") == "from a thread\nlogged\n"
+    assert "an earlier record" in cell.xla_logs[0]
+
+
+def test_variables_that_the_call_does_not_name_are_not_read(kernel):
+    kernel.ok(
+        "class Watched(list):\n    reads = 0\n    def __iter__(self): Watched.reads += 1; return super().__iter__()\n"
+        "data, memory_footprint = Watched([1]), conv"
+    )
+    check(kernel, "memory_footprint(images, params['a'])")
+    assert kernel.value("Watched.reads") == 0

@@ -1,9 +1,8 @@
 """A call's plan against a GPU's pool. The GPU is faked, and the plans are XLA's for the CPU."""
 
-import re
-
 import pytest
 from support import fake_gpu
+from support.kernel import widget_of
 
 GIB = 2**30
 STEP = """\
@@ -51,7 +50,7 @@ def test_a_call_fits_then_needs_a_larger_pool_then_does_not_fit(kernel):
 
     too_big = check(kernel, largest * 2)
     assert too_big["cause"] == "out-of-memory"
-    assert too_big["findings"][0]["summary"].endswith("No setting can make it fit.")
+    assert [option["id"] for option in too_big["plan"]["options"]] == ["shrink"]  # it keeps no activations
     assert not any(fix["restart"] for fix in too_big["fixes"])
     assert int(too_big["fixes"][0]["title"].split()[-1]) == pytest.approx(largest, rel=0.04)
 
@@ -79,33 +78,43 @@ def test_a_neighbour_is_named_when_only_it_is_in_the_way(kernel, tmp_path):
     assert report["findings"][0]["summary"].startswith("Another process holds 30 GiB")
 
 
-@pytest.mark.each_jax
-def test_a_deep_step_is_planned_past_the_limit_and_falls_back_if_nothing_is_recomputed(kernel):
-    kernel.ok(DEEP + "asked = seams.watch_planned_batches()")
+def test_a_suggestion_passes_its_own_check_and_each_way_out_has_its_price(kernel):
+    kernel.ok(DEEP)
     kernel.ok("%convcheck deep(w, x)")
-    batch = kernel.report()["plan"]["batch"]
-    assert max(kernel.value("asked")) > 1.3 * batch["largest"]
-    assert batch["note"] is None
-    kernel.ok(f"%convcheck deep(w, S(({batch['largest']}, 512, 512, 4), 'f4'))")
+    assert kernel.report()["plan"]["caveats"] == []
+    largest = kernel.report()["plan"]["batch"]["largest"]
+    kernel.ok(f"%convcheck deep(w, S(({largest}, 512, 512, 4), 'f4'))")
     assert kernel.report()["status"] == "ok"
-    kernel.ok(
-        "def capped(w, x):\n    assert len(x) <= max(asked) * 0.85\n    return deep(w, x)\n%convcheck capped(w, x)"
+    kernel.ok(f"%convcheck deep(w, S(({largest // 8 * 12}, 512, 512, 4), 'f4'))")
+    plan = kernel.report()["plan"]
+    assert [option["id"] for option in plan["options"]] == ["recompute", "accumulate", "bfloat16", "shrink"]
+    assert all(option["need"] <= plan["available"] < plan["need"] for option in plan["options"])
+
+
+def test_after_a_real_failure_one_click_shows_the_plan_and_another_fits_the_step(kernel):
+    kernel.ok(DEEP + "ran = []\n@jax.jit\ndef train(w, x): ran.append(1); return deep(w, x)\noriginal = train")
+    kernel.ok("w, small = jax.numpy.ones((1, 1, 4, 4)), jax.numpy.ones((1, 2, 2, 4)); train(w, small)")
+    cell = kernel.run(
+        "x = S((2048, 512, 512, 4), 'f4')\nif not ran: train(w, x)\n"
+        "raise fake_gpu.xla_error('RESOURCE_EXHAUSTED: Out of memory while trying to allocate 320GiB.')"
     )
-    assert kernel.report()["plan"]["batch"]["largest"] == batch["largest"]
-
-
-def test_a_batch_that_fits_by_recomputing_is_never_shown_as_a_problem(kernel):
-    # The CPU's compiler does not recompute, so its plans are bent as the GPU's are in recorded/plans.json.
-    kernel.ok(DEEP + "seams.bend_plans(lambda n: min(n, max(fake_gpu.USABLE * 0.75 * 0.98, n / 1.45)))")
-    first = kernel.ok("%convcheck deep(w, x)")
-    batch = kernel.report()["plan"]["batch"]
-    assert "XLA may recompute" in batch["note"]
-    second = kernel.ok(f"%convcheck deep(w, S(({batch['largest']}, 512, 512, 4), 'f4'))")
-    report = kernel.report()
-    assert (report["status"], report["plan"]["need"]) == ("ok", report["plan"]["planned"])
-    for cell in (first, second):
-        drafts = "".join(draft.get("text/html", "") for draft in cell.drafts)
-        assert set(re.findall(r'class="cm-cause">(.*?)<', drafts)) == {"ok"}
+    report, widget = kernel.report(), widget_of(cell)
+    assert [fix["id"] for fix in report["fixes"]] == ["recompute", "plan", "shrink"]
+    assert (kernel.value("ran"), "No setting" in cell.cards[0], "320 GiB that did not fit" in cell.cards[0]) == (
+        [1],
+        False,
+        True,
+    )
+    kernel.click(widget, "fix:plan")
+    kernel.until(lambda: "Alive at the peak" in kernel.widgets[widget]["card"] and "Alive at the peak" in cell.cards[0])
+    assert "accumulate" in [fix["id"] for fix in kernel.report()["fixes"]]
+    kernel.click(widget, "fix:recompute")
+    assert ("convmagic.fit(train)" in kernel.widgets[widget]["status"], kernel.value("train is original")) == (
+        True,
+        False,
+    )
+    kernel.click(widget, "undo")
+    assert kernel.value("train is original")
 
 
 def test_the_search_for_tiny_examples_stops_at_its_bound(kernel):

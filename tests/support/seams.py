@@ -169,30 +169,11 @@ def is_polling_memory():
 # Plans
 
 
-def watch_planned_batches():
-    """Returns a list that gets each batch size that a search plans."""
-    from convmagic.planning.batch_search import BatchSearch
+def sizes_on_one_device(function, **arguments):
+    """The account's peak, which XLA has not corrected."""
+    from convmagic.planning import account, tracing, xla_plan
 
-    sizes, real = [], BatchSearch._plan_at
-    BatchSearch._plan_at = lambda search, size: sizes.append(size) or real(search, size)
-    return sizes
-
-
-def bend_plans(bend):
-    """XLA's plan of n bytes counts as one of bend(n)."""
-    from convmagic.planning import memory_plan
-
-    real = memory_plan._planned_bytes
-    memory_plan._planned_bytes = lambda *args: int(bend(real(*args)))
-
-
-def sizes_on_one_device(function, shards, **arguments):
-    """The bytes of the largest conv and of the largest array, as a plan for that many GPUs counts them."""
-    from convmagic.planning import memory_need, memory_plan, tracing
-
-    trace = tracing.Call(function, arguments, {}, {}).trace()
-    need = memory_need.Planner(on_gpu=True, shards=shards, mapped=1, has_whole_pool=False).start(trace)
-    return need.planned and need.largest_conv, memory_plan.largest_array(trace.jaxpr, shards)
+    return account.account(xla_plan.find_unit(tracing.Call(function, arguments, {}, {}).trace()).program()).peak
 
 
 # Views

@@ -25,6 +25,8 @@ def diagnose(evidence: Evidence, log: str = "") -> Report:
     findings = [replace(f, fixes=tuple(_fitted(fix, evidence) for fix in f.fixes)) for f in _ranked(evidence)]
     findings, notes = earlier_fixes.learn_from_attempts(findings, evidence)
     checks = checklist.checklist(evidence, findings)
+    if evidence.plan and evidence.plan.estimate and findings and findings[0].topic == "memory":
+        findings[0] = replace(findings[0], summary=f"By estimate: {findings[0].summary}")
     return Report(evidence, tuple(findings), (*notes, *_notes(evidence)), log, checks, all_clear.summary(evidence))
 
 
@@ -77,9 +79,8 @@ def _fitted(fix: Fix, evidence: Evidence) -> Fix:
     if evidence.origin == "crash" and settings.changed(evidence.env, env) == evidence.env:
         change = "This kernel started without that fault, so one of the notebook's own lines brings it in."
         return Fix(fix.id, f"Correct the line that sets {' and '.join(env)}", change)
-    start = (
-        Start.ELSEWHERE if evidence.origin == "log" else Start.IN_PLACE if evidence.still_unread(env) else Start.RESTART
-    )
+    elsewhere = evidence.origin == "log" or (evidence.plan and evidence.plan.imagined)
+    start = Start.ELSEWHERE if elsewhere else Start.IN_PLACE if evidence.still_unread(env) else Start.RESTART
     return replace(fix, action=replace(fix.action, env=env, start=start))
 
 

@@ -11,7 +11,8 @@ def summary(evidence: Evidence) -> str:
             part = "the part that could be traced" if plan.partial else "this call"
             return f"No conv in {part} is known to fail. Whether it fits is not known."
         where = "the GPU" if plan.platform == "gpu" else "RAM"
-        return f"It fits: the call needs about {size(plan.need)}, and {size(plan.available)} of {where} is available."
+        verdict = "By estimate, it fits" if plan.estimate else "It fits"
+        return f"{verdict}: the call needs about {size(plan.need)}, and {size(plan.available)} of {where} is available."
     if evidence.origin != "check":
         return "This log shows no GPU memory, set-up or convolution problem that convmagic knows."
     if trial and trial.outcome == "running":

@@ -6,13 +6,15 @@ from convmagic.diagnosis.frameworks import EMPTY_CACHE
 from convmagic.diagnosis.jax_shortage import JaxShortage
 from convmagic.model import settings
 from convmagic.model.allocator import allocator_for
-from convmagic.model.evidence import Batch, Evidence, Holder, Process
-from convmagic.model.fix import Env, Fix, FreeMemory, SetVariables, ShowCode, ShowCommand
+from convmagic.model.evidence import Evidence, Holder, Process
+from convmagic.model.fix import Env, FitStep, Fix, FreeMemory, PlanCall, SetVariables, ShowCode, ShowCommand
 from convmagic.model.gpu_memory import LEAST_ROOM, gpu_memory, once_started
+from convmagic.model.plan import Option
 from convmagic.model.units import size
 
 # Autotuning keeps spare copies of a conv's buffers, and the rest of the step needs memory too.
 _BATCH_MARGIN = 0.5
+_PLANNED_MARGIN = 0.85  # where XLA's plan gives the whole step's need
 
 
 def fraction_setting(evidence: Evidence, value: str) -> Env:
@@ -188,13 +190,32 @@ def delete_arrays(holders: tuple[Holder, ...], shortfall: int) -> list[Fix]:
 
 
 def shrink(evidence: Evidence, need: int | None = None, available: int | None = None) -> list[Fix]:
-    """What has to get smaller, and by how much."""
+    """The ways to need less, priced if the call has been planned."""
+    if evidence.plan and evidence.plan.options:
+        return [_priced(option, evidence) for option in evidence.plan.options]
+    fixes = []
+    if evidence.step and not evidence.plan:
+        change = f"{evidence.step} keeps fewer activations, and makes the others again during the backward pass."
+        cost = "Up to about a third more time for a step. The results stay the same."
+        fixes.append(Fix("recompute", "Recompute activations", change, cost, FitStep(evidence.step)))
+        if evidence.call:
+            change = "Also prices the other ways out. It traces the call, which runs its Python but no computation."
+            fixes.append(Fix("plan", "Show what fills the memory", change, action=PlanCall(evidence.call)))
+    return [*fixes, _smaller_batch(evidence, need, available)]
+
+
+def _priced(option: Option, evidence: Evidence) -> Fix:
+    price = f"It then needs about {size(option.need)}{'' if option.fits else ', which is still too much'}."
+    action = FitStep(evidence.step) if option.id == "recompute" and evidence.step else ShowCode(option.code)
+    return Fix(option.id, option.title, f"{option.change} {price}", option.cost, action)
+
+
+def _smaller_batch(evidence: Evidence, need: int | None, available: int | None) -> Fix:
+    """A rough size, from the failure alone."""
     title, cost = "Use a smaller batch or smaller inputs", "More steps for the same data."
-    if evidence.plan and evidence.plan.batch and (planned := _planned_batch(evidence.plan.batch)):
-        return [planned]
     exact = evidence.call and f"# Finds the largest size that fits, without running it:\n%convcheck {evidence.call}"
     if not need or available is None or not 0 < available < need:
-        return [Fix("shrink", title, "A step's memory grows with its batch and its images.", cost, ShowCode(exact))]
+        return Fix("shrink", title, "A step's memory grows with its batch and its images.", cost, ShowCode(exact))
     change = f"The need must fall from {size(need)} to under {size(available)}."
     suspects = [conv for conv in evidence.convs if conv.failed is not False]
     conv = max(suspects, key=lambda conv: conv.bytes, default=None)
@@ -202,7 +223,8 @@ def shrink(evidence: Evidence, need: int | None = None, available: int | None = 
         most = conv.batch * available // need
         kept = _kept_by_notebook(evidence, available)
         likely = conv.batch * (available - kept) // (need - kept)
-        title = f"Cut the batch from {conv.batch:,} to about {max(int(likely * _BATCH_MARGIN), 1):,}"
+        margin = _PLANNED_MARGIN if evidence.program_bytes and not conv.failed else _BATCH_MARGIN
+        title = f"Cut the batch from {conv.batch:,} to about {max(int(likely * margin), 1):,}"
         change += f" That takes a batch below {most + 1:,}, and the suggestion leaves room for the rest of the step."
         cost = "More steps for the same data. Accumulating gradients keeps the effective batch."
     elif conv and conv.batch and (rank := len(conv.result.dims) - 2) > 0:
@@ -210,7 +232,7 @@ def shrink(evidence: Evidence, need: int | None = None, available: int | None = 
         title = f"Use a batch of 1, and inputs about {max(math.floor(scale * 100), 1)}% as long on each side"
         change += " One example is too big by itself."
         cost = "Lower resolution, or tiles. Fewer channels would do as well."
-    return [Fix("shrink", title, change, cost, ShowCode(exact))]
+    return Fix("shrink", title, change, cost, ShowCode(exact))
 
 
 def _kept_by_notebook(evidence: Evidence, available: int) -> int:
@@ -219,22 +241,16 @@ def _kept_by_notebook(evidence: Evidence, available: int) -> int:
     return 0 if evidence.on_host else min(kept, available)
 
 
-def _planned_batch(batch: Batch) -> Fix | None:
-    if batch.largest:
-        steps, each = batch.accumulation
-        change = f"To keep the batch of {batch.size:,}, accumulate gradients over {steps} steps of {each:,}."
-        return Fix(
-            "shrink", f"Cut the batch from {batch.size:,} to {batch.largest:,}", change, "More steps for the same data."
-        )
-    if batch.largest_image:
-        title = f"Use inputs of at most {'×'.join(map(str, batch.largest_image))}, one for each device"
-        return Fix("shrink", title, "One example is too big at its present size.", "Lower resolution, or tiles.")
-    return None
-
-
 def expandable_segments(evidence: Evidence) -> Fix:
     key, variable = "expandable_segments", settings.torch_allocator(evidence.env)
     kept = [item for item in evidence.env.get(variable, "").split(",") if item and key not in item]
     action = SetVariables({variable: ",".join([*kept, f"{key}:True"])})
     change = "PyTorch can then join free pieces."
     return Fix("expandable-segments", "with expandable segments", change, "PyTorch calls it experimental.", action)
+
+
+def outlook(evidence: Evidence) -> str:
+    """The end of a sentence that says that the job is too big."""
+    if evidence.plan and evidence.plan.options:
+        return " Recomputing makes it fit." * any(o.id == "recompute" and o.fits for o in evidence.plan.options)
+    return " Recomputing may make it fit." if evidence.step else " No setting can make it fit."

@@ -4,7 +4,7 @@ import itertools
 import re
 
 _PLUMBING = re.compile(
-    r"while|body|cond|scan|branch_\d+_fun|checkpoint|remat\d?|rematted_computation|closed_call|core_call"
+    r"while|scan|branch_\d+_fun|checkpoint|remat\d?|rematted_computation|closed_call|core_call"
     r"|custom_[jv][vj]p_call\w*|shard_map|shmap_body|p?jit"
 )
 
@@ -18,6 +18,7 @@ def layer(op_name: str | None) -> str | None:
     scopes = (op_name or "").rpartition("/")[0]
     scopes = re.sub(r"\b(?:p?jit|pmap|xla_pmap)\([^()]*\)", "", scopes)
     scopes = re.sub(r"\b\w+\(|\)", "", scopes)
+    scopes = re.sub(r"\bwhile/(?:body|cond)\b|\bcond/(?=branch_)", "", scopes)  # alone, these are the user's names
     names = (name for name in scopes.split("/") if name and not _PLUMBING.fullmatch(name))
     return "/".join(name for name, _ in itertools.groupby(names)) or None
 

@@ -1,6 +1,7 @@
 """A convolution, and where it stands in the user's code."""
 
 import math
+import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ ConvKind = Literal["forward", "backward-input", "backward-filter", "bias-activat
 _XLA_FAMILIES = {"float": "f", "bfloat": "bf", "int": "s", "uint": "u", "complex": "c", "bool": "pred"}
 _NUMPY_FAMILIES = {xla: name for name, xla in _XLA_FAMILIES.items()}
 _DTYPE = re.compile(r"([a-z]*)(\d*)_?(.*)")
+_LIBRARY = re.compile(r"[/\\](?:site|dist)-packages[/\\]|[/\\]lib[/\\]python3[^/\\]*[/\\]|^<(?!ipython-input)")
+_OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,10 @@ class Place:
     line: int
     cell: int | None = None
     code: str | None = None
+
+    @property
+    def is_users(self) -> bool:
+        return not _LIBRARY.search(self.file) and not self.file.startswith(_OUR_FOLDER)
 
     def __str__(self) -> str:
         return f"{self.file if self.cell is None else f'cell In[{self.cell}]'}, line {self.line}"

@@ -35,6 +35,28 @@ class FreeMemory:
 
 
 @dataclass(frozen=True)
+class FitStep:
+    """Rebinds a variable of the notebook to `convmagic.fit` of it."""
+
+    name: str
+
+    @property
+    def lines(self) -> str:
+        return f"import convmagic\n{self.name} = convmagic.fit({self.name})"
+
+
+@dataclass(frozen=True)
+class PlanCall:
+    """Adds the failed call's plan to its report."""
+
+    call: str
+
+    @property
+    def lines(self) -> str:
+        return f"%convcheck {self.call}"
+
+
+@dataclass(frozen=True)
 class ShowCode:
     lines: str | None
 
@@ -50,7 +72,7 @@ class Fix:
     what: str  # the title. For SetVariables, its words after the verb: "with a smaller pool".
     change: str
     cost: str = ""
-    action: SetVariables | FreeMemory | ShowCode | ShowCommand | None = None
+    action: SetVariables | FreeMemory | FitStep | PlanCall | ShowCode | ShowCommand | None = None
     cheap: bool = False  # `cost` reassures, as in "Full speed."
     warnings: tuple[str, ...] = ()
 
@@ -69,7 +91,9 @@ class Fix:
     @property
     def automatic(self) -> bool:
         """Whether convmagic can carry it out."""
-        return isinstance(self.action, SetVariables | FreeMemory)
+        if isinstance(self.action, SetVariables):
+            return self.action.start is not Start.ELSEWHERE
+        return isinstance(self.action, FreeMemory | FitStep | PlanCall)
 
     @property
     def lines(self) -> str | None:

@@ -1,12 +1,15 @@
-"""A call's plan: the memory that it needs, and the batch that fits."""
+"""A call's plan: the memory that it needs, what fills it, and the ways to need less."""
 
 from dataclasses import dataclass
+
+from convmagic.model.convs import Place
 
 
 @dataclass(frozen=True)
 class Share:
     name: str
     bytes: int
+    source: Place | None = None
 
 
 @dataclass(frozen=True)
@@ -19,13 +22,18 @@ class Batch:
     largest_image: tuple[int, ...] | None = None
     note: str | None = None
 
-    @property
-    def accumulation(self) -> tuple[int, int]:
-        """(steps, batch for each) that make up the user's batch, exactly if a few more steps allow it."""
-        each, most = self.size // self.devices, max((self.largest or 0) // self.devices, 1)
-        fewest = -(-each // most)
-        steps = next((n for n in range(fewest, 2 * fewest + 1) if each % n == 0), fewest)
-        return steps, -(-each // steps) * self.devices
+
+@dataclass(frozen=True)
+class Option:
+    """A way to need less. `id` is its fix's."""
+
+    id: str
+    title: str
+    need: int
+    fits: bool
+    change: str
+    cost: str
+    code: str | None = None
 
 
 @dataclass(frozen=True)
@@ -36,8 +44,14 @@ class Plan:
     platform: str
     need: int | None = None  # with room for cuDNN's scratch space
     planned: int | None = None
+    estimate: bool = False  # XLA has not confirmed it
+    imagined: bool = False  # it is for a GPU that the user described
     held: int = 0  # by the notebook's other arrays
     available: int | None = None
+    curve: tuple[int, ...] = ()  # the memory in use as the step goes on
+    turn: int | None = None  # where in the curve the backward pass begins
+    peak: tuple[Share, ...] = ()  # what is alive at its highest point, which adds up to `planned`
+    options: tuple[Option, ...] = ()
     shares: tuple[Share, ...] = ()
     activations: tuple[Share, ...] = ()
     donation_saving: int = 0

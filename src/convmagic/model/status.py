@@ -13,6 +13,7 @@ class Status:
     details: tuple[str, ...] = ()
     lines: str | None = None
     can_undo: bool = False
+    undo_restarts: bool = True  # once JAX has started
 
 
 def in_force(headline: str, env: Env, *details: str) -> Status:

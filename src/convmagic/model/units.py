@@ -1,5 +1,9 @@
 """Sizes, counts and versions as people write them."""
 
+import math
+import re
+from numbers import Real
+
 from packaging.version import InvalidVersion, Version
 
 MIB = 2**20
@@ -33,3 +37,13 @@ def release(version: str | None, count: int = 3) -> tuple[int, ...]:
         return Version(version or "").release[:count]
     except InvalidVersion:
         return ()
+
+
+def parse_size(amount: object) -> int:
+    """From bytes, or from text such as "12GiB" or "500 MB"."""
+    if isinstance(amount, str) and (found := re.fullmatch(r"(?i)\s*(\d+\.?\d*)\s*(?:([kmgt])(i?)b?|b)?\s*", amount)):
+        power = " kmgt".index((found[2] or " ").lower())
+        amount = float(found[1]) * (1024 if found[3] else 1000) ** power
+    if isinstance(amount, bool) or not isinstance(amount, Real) or not 1024 <= float(amount) < math.inf:
+        raise ValueError(f'{amount!r} is no amount of memory; give bytes, or a size with its unit, such as "12GiB"')
+    return int(float(amount))

@@ -87,16 +87,18 @@ class Extension:
                 a child process. JAX is not started, so most fixes then need no restart.
             %convcheck train_step(state, batch)
                 Trace that JAX call without running it: its convs, those that would fail, its
-                memory, and the largest batch that fits. The arguments are evaluated, and may
+                memory, and the ways to need less. The arguments are evaluated, and may
                 be jax.ShapeDtypeStructs. This starts JAX, once the set-up has passed.
                 An interrupt keeps what was found so far.
             %convcheck --batch images,labels:0 train_step(state, images, labels)
                 The same, naming the arguments that hold the batch, and its axis.
+            %convcheck --memory 15GiB train_step(state, batch)
+                The same, for a GPU of that size. This machine needs none.
             %convcheck --fix ID
                 Do what that fix's button does. A fix that is in force, or not on offer,
                 changes nothing. One that restarts does so when the cell ends.
             %convcheck --undo
-                Take back the last fix that changed a setting.
+                Take back the last fix that changed a setting or a step.
             %convcheck --log FILE
                 Explain a log file or a saved notebook.
             %%convcheck

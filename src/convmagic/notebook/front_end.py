@@ -4,7 +4,7 @@ import contextlib
 import os
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from convmagic.model.fix import Env
 from convmagic.model.report import Report
@@ -17,6 +17,9 @@ from convmagic.views.card import one_line, saved_card
 from convmagic.views.markup import tag
 from convmagic.views.text import report_text
 
+if TYPE_CHECKING:
+    from convmagic.notebook.live_card import LiveCard
+
 
 class ShellFrontEnd:
     def __init__(self, shell: Any, outputs: Outputs, is_busy: Callable[[], bool]) -> None:
@@ -25,10 +28,14 @@ class ShellFrontEnd:
 
     def show(self, report: Report, on_click: OnClick | None) -> Card | None:
         twin_id = f"cm-twin-{os.urandom(6).hex()}"
-        self._publish(report_text(report), saved_card(report, twin_id))
+        display = self._publish(report_text(report), saved_card(report, twin_id))
         if not (on_click and self._outputs.in_kernel and _live_card_is_wanted()):
             return None
-        return attempt(self._open_card, report, on_click, twin_id)  # the saved card is complete without it
+        if card := attempt(self._open_card, report, on_click, twin_id):  # the saved card is complete without it
+            card.redraw_twin = lambda new: display.show(
+                {"text/plain": report_text(new), "text/html": saved_card(new, twin_id)}
+            )
+        return card
 
     def show_line(self, report: Report) -> None:
         self._publish(f"convmagic: {report.summary}", one_line(report))
@@ -64,14 +71,15 @@ class ShellFrontEnd:
                 display.clear()
             self._progress = None
 
-    def _publish(self, text: str, html: str) -> None:
+    def _publish(self, text: str, html: str) -> UpdatingDisplay:
         display, self._progress = self._progress or UpdatingDisplay(self._outputs.publisher), None
         if self._outputs.in_kernel:
             display.show({"text/plain": text, "text/html": html})
         else:
             print(text, end="\n\n")
+        return display
 
-    def _open_card(self, report: Report, on_click: OnClick, twin_id: str, adopt: str | None = None) -> Card:
+    def _open_card(self, report: Report, on_click: OnClick, twin_id: str, adopt: str | None = None) -> "LiveCard":
         from convmagic.notebook.live_card import LiveCard
 
         card = LiveCard(self._shell, report, self.is_busy, on_click, twin_id, adopt)

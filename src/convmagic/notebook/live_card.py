@@ -34,6 +34,7 @@ class LiveCard:
         self._on_click, self._report, self._log = on_click, report, report.log
         self._token: tuple[str, float] | None = None
         self.answered = False
+        self.redraw_twin: Callable[[Report], None] | None = None
         state = {"card": live_card(report), "twin_id": twin_id}
         if adopt:
             from ipykernel.comm import Comm
@@ -56,6 +57,11 @@ class LiveCard:
         with self.widget.hold_sync():
             self.widget.status = status_box(status)
             self.widget.phase = "spent" if spent else self.widget.phase
+
+    def redraw(self, report: Report) -> None:
+        self._report, self.widget.card = report, live_card(report)
+        if self.redraw_twin:
+            self.redraw_twin(report)
 
     def arrays_changed(self) -> None:
         self._memory.arrays_changed()

@@ -17,6 +17,7 @@ from convmagic.logs import files
 from convmagic.model.evidence import Evidence
 from convmagic.model.report import Report
 from convmagic.model.stored import from_json
+from convmagic.model.units import parse_size
 from convmagic.notebook.front_end import ShellFrontEnd
 from convmagic.notebook.outputs import Outputs
 from convmagic.planning import CallError
@@ -27,6 +28,7 @@ from convmagic.session.session import Session
 from convmagic.views.text import status_text
 
 _RECORDINGS = Path(__file__).parents[1] / "recordings"
+_CALL_OPTION = r"--(batch|memory)[ =]+(\S+(?: [KMGT]i?B\b)?)"
 _USAGE = (
     "type %convcheck, %convcheck step(args), or one of --fix ID, --undo, --log FILE, --report; %convcheck? says more"
 )
@@ -44,8 +46,9 @@ class Convcheck:
         line = line.strip()
         if line in ("-h", "--help"):
             print(inspect.getdoc(self.shell.find_line_magic("convcheck")))
-        elif cell is None and (call := re.fullmatch(r"(?:--batch[ =]+(\S+)\s+)?([^-#].*)", line, re.S)):
-            self._check_call(call[2], call[1])
+        elif cell is None and (call := re.fullmatch(rf"((?:{_CALL_OPTION}\s+)*)(?P<call>[^-#].*)", line, re.S)):
+            options = dict(re.findall(_CALL_OPTION, call[1]))
+            self._check_call(call["call"], options.get("batch"), options.get("memory"))
         else:
             self._run_options(re.sub(r"(?:^|\s)#.*", "", line).strip(), cell)
 
@@ -65,11 +68,16 @@ class Convcheck:
         else:
             self.session.show(report)
 
-    def _check_call(self, text: str, batch_option: str | None) -> None:
-        interrupted = False
+    def _check_call(self, text: str, batch_option: str | None, memory_option: str | None) -> None:
+        try:
+            interrupted, memory = False, parse_size(memory_option.strip("'\"")) if memory_option else None
+        except ValueError as error:
+            raise UsageError(str(error)) from None
+        if self.outputs.log:
+            self.outputs.log.begin_anew()  # so that the cell's earlier records stay
         with self.front_end.progress() as progress:
             try:
-                report = checks.check_call(self.shell, self.env_at_start, progress, text, batch_option)
+                report = checks.check_call(self.shell, self.env_at_start, progress, text, batch_option, memory)
             except CallError as error:
                 raise UsageError(str(error)) from None
             except checks.CheckInterrupt as interrupt:
@@ -86,6 +94,8 @@ def _parse(line: str) -> Any:
         raise UsageError(
             "--batch goes before a call, as in %convcheck --batch images,labels:0 step(state, images, labels)"
         )
+    if line.startswith("--memory"):
+        raise UsageError("--memory goes before a call, as in %convcheck --memory 15GiB step(state, batch)")
     parser = magic_arguments.MagicArgumentParser()
     parser.allow_abbrev = False
     forms = parser.add_mutually_exclusive_group()

@@ -53,10 +53,14 @@ class XlaLog:
             self._collect()
             self._publish()
 
-    def start_cell(self) -> None:
+    def begin_anew(self) -> None:
+        """What comes from now on goes to another output."""
         with self._file.lock:
             self.flush()
             self._begin()
+
+    def start_cell(self) -> None:
+        self.begin_anew()
         self._file.check()
 
     def text(self) -> str:

@@ -1,5 +1,5 @@
 """Traces a call without running it, and plans its memory and its batch."""
 
 
-class CallError(Exception):
+class CallError(ValueError):
     """The call cannot be planned as it was typed. The message is one line for the user."""

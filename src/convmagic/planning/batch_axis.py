@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from convmagic.planning import CallError
-from convmagic.planning.jaxpr_convs import Found
-from convmagic.planning.tracing import Leaf
+from convmagic.planning.subprograms import inner
+from convmagic.planning.tracing import Leaf, Trace
 
 
 @dataclass(frozen=True)
@@ -18,17 +18,29 @@ class BatchAxis:
     shards: int  # the length has to be a multiple of this
     devices: int
 
+    def shapes(self, leaves: Sequence[Leaf], length: int) -> dict[int, tuple[int, ...]]:
+        """Those of its arrays, at another length."""
+        shapes = {i: leaves[i].struct.shape for i in self.leaves}
+        return {i: (*shape[: self.axis], length, *shape[self.axis + 1 :]) for i, shape in shapes.items()}
 
-def infer(leaves: Sequence[Leaf], convs: Sequence[Found], pmap: int | None) -> BatchAxis | None:
+
+def infer(leaves: Sequence[Leaf], trace: Trace, pmap: int | None) -> BatchAxis | None:
     """The batch is what flows into the first conv. Its length alone would also match the layers' widths.
 
     `pmap` is the number of devices, if the call has a pmap.
     """
-    if not convs:
-        return None
-    filters = 0
+    convs, filters = trace.convs, 0
     for found in convs:
         filters |= found.rhs_sources if found.conv.kind == "forward" else 0
+    weights = {leaf.argument for i, leaf in enumerate(leaves) if filters >> i & 1}
+    fed = convs and any(
+        convs[0].lhs_sources >> i & 1 and leaf.argument not in weights and leaf.struct.shape
+        for i, leaf in enumerate(leaves)
+    )
+    if not fed and (data := _by_shape(leaves, trace, weights, pmap)):
+        return data
+    if not convs:
+        return None
     conv = convs[0].conv
     examples = (conv.batch or 1) * conv.repeats * (conv.groups or 1) * (pmap or 1)
     feeding = [i for i in range(len(leaves)) if convs[0].lhs_sources >> i & 1 and not filters >> i & 1]
@@ -47,9 +59,8 @@ def infer(leaves: Sequence[Leaf], convs: Sequence[Found], pmap: int | None) -> B
         axis += 1
 
     def matches(i: int) -> bool:
-        struct = leaves[i].struct
-        is_key = str(struct.dtype) == "uint32" and struct.shape[axis:] == (2,)  # as long as a batch of 2 by chance
-        return bool(struct.shape[: axis + 1] == shape[: axis + 1]) and not filters >> i & 1 and not is_key
+        alike = leaves[i].struct.shape[: axis + 1] == shape[: axis + 1]
+        return bool(alike) and not filters >> i & 1 and not _is_key(leaves[i], axis)
 
     def argument_matches(name: str) -> bool:
         return all(matches(i) for i, leaf in enumerate(leaves) if leaf.argument == name)
@@ -61,6 +72,31 @@ def infer(leaves: Sequence[Leaf], convs: Sequence[Found], pmap: int | None) -> B
         if matches(i) and (leaf.argument == leaves[first].argument or argument_matches(leaf.argument))
     ]
     return _axis(leaves, chosen, axis, pmap) if chosen else None
+
+
+def _by_shape(leaves: Sequence[Leaf], trace: Trace, weights: set[str], pmap: int | None) -> BatchAxis | None:
+    """With no conv to follow, it is the last argument whose arrays all have one length, and any other like it."""
+    arguments: dict[str, list[int]] = {}
+    for i, leaf in enumerate(leaves):
+        if leaf.struct.shape and leaf.argument not in weights and not _is_key(leaf, 0):
+            arguments.setdefault(leaf.argument, []).append(i)
+    even = [found for found in arguments.values() if len({leaves[i].struct.shape[0] for i in found}) == 1]
+    # Weights come back as gradients or as new weights.
+    returned = {(var.aval.shape, var.aval.dtype) for var in inner(trace.jaxpr).outvars}
+    data = [
+        found for found in even if not all((leaves[i].struct.shape, leaves[i].struct.dtype) in returned for i in found)
+    ]
+    if not (data := data or even[-1:]):
+        return None
+    shape = leaves[data[-1][0]].struct.shape
+    axis = int(shape[0] == pmap and len(shape) > 1)
+    chosen = [i for found in data for i in found if leaves[i].struct.shape[: axis + 1] == shape[: axis + 1]]
+    return _axis(leaves, chosen, axis, pmap)
+
+
+def _is_key(leaf: Leaf, axis: int) -> bool:
+    """An old-style key is as long as a batch of 2 by chance."""
+    return str(leaf.struct.dtype) == "uint32" and leaf.struct.shape[axis:] == (2,)
 
 
 def _is_index(leaf: Leaf, examples: int) -> bool:

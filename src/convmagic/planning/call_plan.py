@@ -1,7 +1,10 @@
 """Plans one call without running it."""
 
+import math
 import re
+from collections import Counter
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import replace
 
 import jax
@@ -9,135 +12,191 @@ import jax
 from convmagic.logs.matching import failing_first
 from convmagic.logs.reader import read_log
 from convmagic.model.conv_limits import why_unsupported
-from convmagic.model.evidence import Batch, Evidence, Plan, Share
-from convmagic.model.gpu_memory import gpu_memory, once_started
+from convmagic.model.evidence import Batch, Evidence, Gpu, Plan, Share
 from convmagic.model.messages import DriverFull, Unsupported
-from convmagic.planning import CallError, batch_axis, memory_plan
-from convmagic.planning.batch_axis import BatchAxis
-from convmagic.planning.batch_search import BatchSearch
-from convmagic.planning.memory_need import Planner
+from convmagic.model.units import release
+from convmagic.planning import CallError, batch_axis, batch_size, devices, xla_plan
+from convmagic.planning.account import account
+from convmagic.planning.batch_size import Growth
+from convmagic.planning.need import Need, XlaPlan
+from convmagic.planning.picture import with_picture
 from convmagic.planning.subprograms import inner
-from convmagic.planning.tracing import Call, Trace, describe_error
+from convmagic.planning.tracing import Call, describe_error
+from convmagic.planning.ways_out import WaysOut
 
-_MOST_ACTIVATIONS = 5
-_WHOLE_POOL = 0.98
-_NO_AXIS = "No batch axis that the convs depend on was found. Name it with --batch NAME:AXIS."
-
-
-def plan_call(
-    call: Call,
-    text: str,
-    batch_option: str | None,
-    read: Callable[[], Evidence],
-    progress: Callable[[str], None],
-    so_far: Callable[[Evidence], None],
-) -> Evidence:
-    """Each plan takes a compilation, so `so_far` is given what is known before it.
-
-    Raises CallError for a bad `batch_option`, and whatever the call raises while it is traced.
-    """
-    platform, trace = jax.default_backend(), call.trace()
-    if not inner(trace.jaxpr).eqns and not trace.stopped_at:
-        raise CallError("only JAX calls can be checked, and this one's Python ran without a JAX operation")
-    mapped = memory_plan.pmap_devices(trace)
-    pmap = mapped if mapped > 1 or "pmap" in type(call.function).__name__.lower() else None
-    if batch_option:
-        axis: BatchAxis | None = batch_axis.named(call.leaves, batch_option, pmap)
-    else:
-        axis = batch_axis.infer(call.leaves, trace.convs, pmap)
-
-    evidence = read()  # only now has JAX started and read its settings
-    convs = [replace(item.conv, failed=bool(why_unsupported(item.conv, evidence))) for item in trace.convs]
-    evidence = replace(evidence, convs=failing_first(convs))
-    plan = Plan(text, platform, shares=_shares(call, axis, mapped), activations=_activations(evidence))
-    if trace.stopped_at:
-        caveat = f"Partial: the trace stopped where the call {trace.stopped_at}."
-        plan = replace(plan, partial=True, caveats=(caveat,))
-    if any(conv.failed for conv in convs):
-        return replace(evidence, plan=_with_caveat(plan, "A conv would fail, so there is no memory plan."))
-
-    so_far(replace(evidence, plan=plan))
-    progress("Planning the memory…")
-    held, available = _room(evidence, platform, call, mapped)
-    shards = axis.shards if axis and mapped == 1 else 1
-    planner = Planner(platform == "gpu", shards, mapped, platform == "gpu" and _is_whole_pool(evidence, available))
-    search = BatchSearch(call, planner, axis, available, progress) if axis and available is not None else None
-    try:
-        plan = replace(plan, held=held, available=available)
-        plan = _with_memory(plan, planner, trace, search, lambda plan: so_far(replace(evidence, plan=plan)))
-        if plan.batch is None and (axis is None or search):
-            plan = _with_caveat(plan, _NO_AXIS)
-    except Exception as error:  # the convs are worth showing without it
-        plan = _with_caveat(plan, f"There is no memory plan ({describe_error(error)}).")
-        # Only the compiler knows what this version fuses, and whether cuDNN can start.
-        said = read_log("", str(error)).signals
-        evidence = replace(evidence, signals=tuple(s for s in said if s.means(Unsupported, DriverFull)))
-    return replace(evidence, plan=plan)
+_WEIGHTS, _MOMENTS, _BATCH = "parameters and other state", "optimiser state", "batch"
+_NO_AXIS = "No batch axis that the work depends on was found. Name it with --batch NAME:AXIS."
+_SIDE_STEP = 32  # networks halve their input about five times
+_UNCONFIRMED = 1.15  # the account against XLA's plan for a GPU, at its lowest
+_XLA_SQUEEZES = 1.5
 
 
-def _with_memory(
-    plan: Plan, planner: Planner, trace: Trace, search: BatchSearch | None, so_far: Callable[[Plan], None]
-) -> Plan:
-    need = planner.start(trace)
-    saving = memory_plan.donation_saving(need.unit) // planner.mapped
-    if not need.unit.is_step:
-        plan = _with_caveat(plan, "The call is not one jitted step. It is planned as one, and may need more.")
-    if not planner.on_gpu:
-        plan = _with_caveat(plan, "This is a plan for the CPU, against RAM. It says nothing certain about a GPU.")
+class CallPlanner:
+    """`memory` is that of another GPU to plan for. Raises CallError, and whatever the call raises when it is traced."""
 
-    def is_tight() -> bool:
-        """Only the search can then tell whether the call fits."""
-        return planner.has_whole_pool and need.is_tight(plan.available or 0)
-
-    def with_need(batch: Batch | None) -> Plan:
-        total = need.total
-        if is_tight() and batch and batch.size <= (batch.largest or 0):
-            total = need.planned  # XLA can recompute enough to make room for the margin
-        worth_naming = saving * (saving > total / 100)
-        return replace(plan, need=total, planned=need.planned, donation_saving=worth_naming, batch=batch)
-
-    if search is None:
-        return with_need(None)
-    return with_need(search.run(trace, need, lambda: so_far(plan if is_tight() else with_need(None))))
-
-
-def _with_caveat(plan: Plan, caveat: str) -> Plan:
-    return replace(plan, caveats=(*plan.caveats, caveat))
-
-
-def _shares(call: Call, axis: BatchAxis | None, mapped: int) -> tuple[Share, ...]:
-    totals = dict.fromkeys(("parameters and other state", "optimiser state", "batch"), 0)
-    for i, leaf in enumerate(call.leaves):
-        if axis and i in axis.leaves:
-            totals["batch"] += leaf.bytes
-        elif re.search(r"(?i)(?:\b|_)opt|\.(?:mu|nu|trace)\b", leaf.name):
-            totals["optimiser state"] += leaf.bytes
+    def __init__(self, call: Call, text: str, batch_option: str | None, memory: int | None) -> None:
+        self._call, self._text, self._memory = call, text, memory
+        self._platform, self._trace = jax.default_backend(), call.trace()
+        if not inner(self._trace.jaxpr).eqns and not self._trace.stopped_at:
+            raise CallError("only JAX calls can be checked, and this one's Python ran without a JAX operation")
+        mapped = xla_plan.pmap_devices(self._trace)
+        pmap = mapped if mapped > 1 or "pmap" in type(call.function).__name__.lower() else None
+        if batch_option:
+            self._axis: batch_axis.BatchAxis | None = batch_axis.named(call.leaves, batch_option, pmap)
         else:
-            totals["parameters and other state"] += leaf.bytes
-    return tuple(Share(name, total // mapped) for name, total in totals.items() if total)
+            self._axis = batch_axis.infer(call.leaves, self._trace, pmap)
 
+    def plan(self, evidence: Evidence, so_far: Callable[[str, Evidence], None]) -> Evidence:
+        """`so_far` is given the present step, and what is known before it."""
+        if self._memory:
+            evidence = replace(
+                evidence, gpus=(Gpu(0, "as described", None, self._memory, 0, self._memory, 0),), holders=()
+            )
+        convs = [replace(item.conv, failed=bool(why_unsupported(item.conv, evidence))) for item in self._trace.convs]
+        evidence = replace(evidence, convs=failing_first(convs))
+        self._plan = Plan(self._text, "gpu" if self._memory else self._platform, imagined=bool(self._memory))
+        if self._trace.stopped_at:
+            self._note(f"Partial: the trace stopped where the call {self._trace.stopped_at}.", partial=True)
+        if any(conv.failed for conv in convs):
+            self._note("A conv would fail, so there is no memory plan.")
+            return replace(evidence, plan=self._plan)
+        try:
+            self._plan_memory(evidence, lambda step: so_far(step, replace(evidence, plan=self._plan)))
+        except Exception as error:  # the convs and the estimate are worth showing without the rest
+            lead = "XLA did not confirm the estimate" if self._plan.estimate else "There is no memory plan"
+            self._note(f"{lead} ({describe_error(error)}).")
+            # Only the compiler knows what this version fuses, and whether cuDNN can start.
+            said = read_log("", str(error)).signals
+            evidence = replace(evidence, signals=tuple(s for s in said if s.means(Unsupported, DriverFull)))
+        return replace(evidence, plan=self._plan)
 
-def _room(evidence: Evidence, platform: str, call: Call, mapped: int) -> tuple[int, int | None]:
-    """(what the notebook's other arrays hold, what is available to the call and its arguments)"""
-    resident = sum(leaf.bytes for leaf in call.leaves if leaf.on_device) // mapped
-    if platform != "gpu":
-        available = evidence.host.available if evidence.host else None
-        return 0, None if available is None else available + resident
-    gpu = evidence.first_gpu
-    if gpu is None:
-        return 0, None
-    memory = gpu_memory(evidence, once_started(evidence, gpu))
-    held = max(gpu.pool.in_use - resident, 0) if gpu.pool else 0
-    return held, memory.room_beside(held) if memory.usable else None
+    def _plan_memory(self, evidence: Evidence, show: Callable[[str], None]) -> None:
+        unit, on_gpu = xla_plan.find_unit(self._trace), self._plan.platform == "gpu"
+        program = unit.program()
+        given = {value: at for value, at in zip(program.inputs, unit.leaves, strict=True) if at is not None}
+        groups = dict.fromkeys(program.outputs, "results") | {value: self._group(at) for value, at in given.items()}
+        totals = Counter[str]()
+        for value in given:
+            totals[groups[value]] += value.bytes
+        resident = sum(value.bytes for value, at in given.items() if self._call.leaves[at].on_device)
+        held, available = devices.room(evidence, on_gpu, resident)
+        shares = tuple(Share(name, totals[name]) for name in (_WEIGHTS, _MOMENTS, _BATCH) if totals[name])
+        self._plan = replace(self._plan, held=held, available=available, shares=shares)
+        if not unit.is_step:
+            self._note("The call is not one jitted step. It is planned as one, and may need more.")
+        if not on_gpu:
+            self._note("This is a plan for the CPU, against RAM. It says nothing certain about a GPU.")
 
+        def settle(need: Need, estimate: bool) -> Need:
+            plan = replace(self._plan, need=need.total(), planned=need.planned(), estimate=estimate)
+            self._plan = with_picture(plan, need, groups)
+            return need
 
-def _is_whole_pool(evidence: Evidence, available: int | None) -> bool:
-    memory = gpu_memory(evidence, evidence.first_gpu)
-    fixed = memory.allocator.kind in ("preallocated", "on-demand")
-    return bool(fixed and memory.cap and available and available >= memory.cap * _WHOLE_POOL)
+        need = settle(Need(account(program, unit.donated), on_gpu, _UNCONFIRMED), estimate=True)
+        show("Asking XLA to confirm the estimate…")
+        asks_xla = self._platform == self._plan.platform  # a plan for the CPU is no guide to a GPU
+        confirming = unit.start_planning(on_gpu) if asks_xla else None
+        growth, larger = self._growth(need, asks_xla) if available else (None, None)
+        if confirming:
+            need = settle(need.confirmed(confirming.result()), estimate=False)
+            show("Working out the batch…")
+        if self._memory:
+            sure = "XLA planned it for this machine's GPU, and another kind needs a few percent more or less."
+            unsure = "With no GPU here, XLA cannot confirm it, and its plan may differ by about a fifth either way."
+            self._note(f"That GPU is taken to be empty, with this kernel's settings. {sure if asks_xla else unsure}")
+        if available is None:
+            return
+        if growth:
+            near = need.confirmed(larger[1].result(), growth.at(larger[0])) if larger else need
+            self._add_batch(growth, near, available)
+        saving, donors = unit.donation(program)
+        self._plan = replace(self._plan, donation_saving=saving * (saving > need.total() / 100))
+        if need.total() > available:
+            show("Pricing the ways out…")
+            ways = WaysOut(need, available, unit.donated, self._call.function, self._call.name, totals[_WEIGHTS])
+            self._add_options(ways, evidence, growth, saving, donors)
 
+    def _growth(self, need: Need, asks_xla: bool) -> "tuple[Growth | None, tuple[int, Future[XlaPlan]] | None]":
+        """From one more trace, at about the size that should fit. If that is much larger, XLA plans it as well."""
+        axis, fixed = self._axis, need.account.fixed()
+        if axis is None:
+            self._note(_NO_AXIS)
+            return None, None
+        examples = axis.length * axis.devices // axis.shards
+        names = tuple(self._call.leaves[at].name for at in axis.leaves)
+        batch = Batch(names, axis.axis, examples, axis.devices)
+        own = sum(self._call.leaves[at].bytes for at in axis.leaves)
+        times = int(((self._plan.available or 0) - fixed + own) / (need.total() - fixed + own + 1))
+        length = axis.length * max(min(times, batch_size.MOST // axis.length), 2)
+        try:
+            unit = xla_plan.find_unit(self._call.trace(axis.shapes(self._call.leaves, length)))
+        except Exception as error:
+            self._plan = replace(
+                self._plan,
+                batch=replace(batch, note=f"It cannot be planned at another size ({describe_error(error)})."),
+            )
+            return None, None
+        growth = batch_size.measure(need.account.program, unit.program(), axis, length)
+        if not growth.is_batch:
+            self._note(_NO_AXIS)
+            return None, None
+        if growth.staying:
+            note = f"{growth.staying} convs or products stay at a batch of {axis.length:,} when {', '.join(names)} "
+            note += "grows, so no size can be suggested. Take their size from that argument."
+            self._plan = replace(self._plan, batch=replace(batch, note=note))
+            return None, None
+        self._plan = replace(self._plan, batch=batch)
+        return growth, (length, unit.start_planning(need.on_gpu)) if asks_xla and times >= 2 else None
 
-def _activations(evidence: Evidence) -> tuple[Share, ...]:
-    forward = [conv for conv in evidence.convs if conv.kind == "forward"]
-    shares = {Share(conv.layer or f"the conv that makes {conv.result}", conv.result.bytes): None for conv in forward}
-    return tuple(sorted(shares, key=lambda share: -share.bytes)[:_MOST_ACTIVATIONS])
+    def _add_batch(self, growth: Growth, need: Need, available: int) -> None:
+        batch, length = self._plan.batch, growth.largest(need, available)
+        assert batch is not None
+        each, image, note = batch.size // growth.length, None, None
+        if length + growth.multiple > batch_size.MOST:
+            note = "The search stops there; more may fit."
+        elif growth.multiple * each > batch.devices:
+            note = f"The call takes multiples of {growth.multiple * each:,}{'' if length else ', and none fits'}."
+        elif not length and not (image := self._largest_image(growth, need, available)):
+            note = "It does not fit with one small example either: the rest of its arguments are too big."
+        self._plan = replace(self._plan, batch=replace(batch, largest=length * each, largest_image=image, note=note))
+
+    def _largest_image(self, growth: Growth, need: Need, available: int) -> tuple[int, ...] | None:
+        """What grows with the batch is taken to grow with the area too."""
+        sides = self._sides()
+        for longest in range(max(sides, default=0) // _SIDE_STEP * _SIDE_STEP, 0, -_SIDE_STEP):
+            image = [max(n * longest // max(sides) // _SIDE_STEP * _SIDE_STEP, min(n, _SIDE_STEP)) for n in sides]
+            if need.total(growth.at(growth.multiple * math.prod(image) / math.prod(sides))) <= available * 0.97:
+                return tuple(image)
+        return None
+
+    def _sides(self) -> list[int]:
+        first = self._trace.convs[0].conv.tensor("input") if self._trace.convs else None
+        return [n for label in "012" if first and (n := first.extent(label))]
+
+    def _add_options(
+        self, ways: WaysOut, evidence: Evidence, growth: Growth | None, saving: int, donors: list[int]
+    ) -> None:
+        batch, gpu, names = self._plan.batch, evidence.first_gpu, list(self._call.args)
+        arguments = {self._call.leaves[at].argument for at in donors if self._group(at) != _BATCH}
+        has_bfloat16 = ways.need.on_gpu and gpu and release(gpu.capability) >= (8, 0)
+        options = ways.ranked(
+            ways.donate(saving, tuple(at for at, name in enumerate(names) if name in arguments)),
+            ways.recompute(),
+            ways.accumulate(batch, growth) if batch and growth else None,
+            ways.bfloat16() if has_bfloat16 else None,
+            ways.shrink(batch, growth, self._sides()) if batch and growth else None,
+        )
+        self._plan = replace(self._plan, options=options)
+        if ways.need.on_gpu and ways.available < ways.need.planned() < ways.available * _XLA_SQUEEZES:
+            self._note("This near the limit, XLA can sometimes squeeze a step in by itself. That cannot be counted on.")
+
+    def _group(self, leaf: int) -> str:
+        if self._axis and leaf in self._axis.leaves:
+            return _BATCH
+        is_moment = re.search(
+            r"(?i)(?:\b|_)opt(?:\b|_|imi[sz]er|state)|\.(?:mu|nu|trace)\b", self._call.leaves[leaf].name
+        )
+        return _MOMENTS if is_moment else _WEIGHTS
+
+    def _note(self, caveat: str, partial: bool = False) -> None:
+        self._plan = replace(self._plan, caveats=(*self._plan.caveats, caveat), partial=partial or self._plan.partial)

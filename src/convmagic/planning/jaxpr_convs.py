@@ -55,12 +55,6 @@ def find_convs(closed: Any, leaf_names: list[str]) -> list[Found]:
     return [replace(item, conv=replace(item.conv, layer=layer(item))) for item in found]
 
 
-def has_conv(equation: Any) -> bool:
-    if equation.primitive.name == "conv_general_dilated":
-        return True
-    return any(has_conv(nested) for program in subprograms(equation) for nested in program.eqns)
-
-
 def _walk(jaxpr: Any, inputs: list[int], scope: str, repeats: int) -> Iterator[Found]:
     # Aligned at the end: cond and while put their own operands first.
     sources = {id(var): mask for var, mask in zip(reversed(jaxpr.invars), reversed(inputs), strict=False)}

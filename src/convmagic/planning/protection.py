@@ -5,134 +5,187 @@ a tracer, and a Flax NNX model that the function reaches through a closure would
 """
 
 import contextlib
-import gc
 import itertools
+import re
 import sys
+import time
 import types
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
+from convmagic.model.convs import Place
 from convmagic.probes import references
 
 _LONGEST_COPY = 1_000_000
-_MOST_CHILDREN = 200
 _MOST_OBJECTS = 50_000
 _MOST_OBJECTS_A_VALUE = 2_000
+_SEARCH_TIME = 0.1
 # Their objects hold none of the user's training state, and lead to a great many others.
 _LIBRARIES = ("threading", "jax", "jaxlib", "numpy", "pandas", "matplotlib", "torch", "tensorflow")
 
+Restore = Callable[[], Iterable[Any]]  # returns what changed without getting a tracer: names, or objects
+
 
 @contextlib.contextmanager
-def state_kept(namespace: dict[str, Any], roots: Iterable[Any]) -> Iterator[None]:
-    """`roots` are the function and its arguments, which are looked at before the notebook's variables."""
-    restores: list[Callable[[], None]] = [_variables_kept(namespace)]
-    for value in _reachable([*roots, *_variables(namespace).values()], _MOST_OBJECTS, {id(namespace)}):
-        restores += _ways_back(value)
-    for node in _nnx_objects():
-        restores += _ways_back(node, always=True)
+def state_kept(namespace: dict[str, Any], roots: Iterable[Any], changed: dict[str, None]) -> Iterator[None]:
+    """Looks only at what the function and its arguments, `roots`, can reach.
+
+    Whatever got a tracer is put back. Any other change may be another thread's, so it is only named in `changed`.
+    """
+    reached = list(references.reachable(roots, _children, {id(namespace)}, _MOST_OBJECTS))
+    functions = [value for value in reached if type(value) is types.FunctionType and _is_users_code(value)]
+    assigned = {name for function in functions for name in _names(function.__code__)}
+    tables = {id(table): table for table in (namespace, *(function.__globals__ for function in functions))}
+    restores = [_variables_kept(table, table.__setitem__, table.pop, assigned) for table in tables.values()]
+    kinds = nnx_types()
+    restores += (way for value in reached for way in _ways_back(value, issubclass(type(value), kinds), assigned))
     try:
         yield
     finally:
-        for restore in restores:
-            restore()
+        names = {id(value): name for name, value in _variables(namespace).items()}
+        names |= {id(_attributes(value)): name for name, value in _variables(namespace).items() if _attributes(value)}
+        for item in [item for restore in restores for item in restore()]:
+            if name := item if isinstance(item, str) else names.get(id(item)):
+                changed[name] = None
 
 
 def names_with_tracers(namespace: dict[str, Any]) -> list[str]:
-    """What could not be put back: a generator, for one, cannot be wound back."""
-    return [name for name, value in _variables(namespace).items() if _holds_tracer([value])]
+    """What could not be put back: a generator, for one, cannot be wound back. The newest are searched first."""
+    until = time.monotonic() + _SEARCH_TIME
+    newest = reversed(_variables(namespace).items())
+    return [name for name, value in newest if time.monotonic() < until and _holds_tracer([value])][::-1]
 
 
 def _variables(namespace: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in namespace.items() if name[:1] != "_" and name not in ("In", "Out")}
+    history = re.compile(r"_+|_i+|_i?\d+|_[dio]h|In|Out|__\w+__")
+    return {name: value for name, value in dict(namespace).items() if not history.fullmatch(str(name))}
 
 
-def _reachable(roots: list[Any], most: int, seen: set[int], through_code: bool = True) -> Iterator[Any]:
-    return references.reachable(
-        roots, lambda v: itertools.islice(_children(v, through_code), _MOST_CHILDREN), seen, most
-    )
-
-
-def _children(value: Any, through_code: bool) -> Iterable[Any]:
+def _children(value: Any) -> Iterable[Any]:
+    """Code leads to the variables that it names."""
     kind = type(value)
-    if issubclass(kind, types.FunctionType):
-        return [*(value.__closure__ or ()), sys.modules.get(value.__module__)] if through_code else ()
-    if issubclass(kind, types.ModuleType):
-        return _variables(vars(value)).values() if through_code and _is_users(value) else ()
-    inside = () if references.is_opaque(kind, _LIBRARIES) else references.referents(value, _MOST_CHILDREN)
+    if kind is types.FunctionType:
+        named = _names(value.__code__) if _is_users_code(value) else ()
+        used = (value.__globals__[name] for name in named if name in value.__globals__)
+        return [*(value.__closure__ or ()), value.__defaults__, value.__kwdefaults__, vars(value), *used]
+    if issubclass(kind, types.ModuleType | type):
+        bases = value.__bases__ if issubclass(kind, type) else ()
+        return [*dict(vars(value)).values(), *bases] if _is_users(value) else ()
+    if references.is_opaque(kind, _LIBRARIES):
+        return [(_attributes(value) or {}).get("__wrapped__")]
+    return [kind, *_data_in(value)]
+
+
+def _data_in(value: Any, most: int = _MOST_OBJECTS) -> list[Any]:
+    kind = type(value)
+    if issubclass(kind, types.FunctionType | types.ModuleType | type) or references.is_opaque(kind, _LIBRARIES):
+        return []
     # A frame leads to every module; a generator's own variables are among its referents.
-    return (child for child in inside if kind in (list, tuple) or type(child) is not dict or "__name__" not in child)
+    return [
+        child for child in references.referents(value, most) if type(child) is not dict or "__builtins__" not in child
+    ]
 
 
-def _is_users(module: types.ModuleType) -> bool:
-    file = vars(module).get("__file__")
-    name = str(vars(module).get("__name__")).partition(".")[0]
-    return (
-        bool(file)
-        and "-packages" not in str(file)
-        and name not in (*sys.stdlib_module_names, *_LIBRARIES, *references.SHELL_PACKAGES)
-    )
+def _names(code: types.CodeType) -> set[str]:
+    return set(code.co_names).union(*(_names(inner) for inner in code.co_consts if isinstance(inner, types.CodeType)))
 
 
-def _ways_back(value: Any, always: bool = False) -> Iterator[Callable[[], None]]:
+def _is_users_code(function: types.FunctionType) -> bool:
+    return Place(function.__code__.co_filename, 0).is_users
+
+
+def _is_users(owner: Any) -> bool:
+    """Of a module or a class."""
+    module = sys.modules.get(vars(owner).get("__module__", "")) if issubclass(type(owner), type) else owner
+    known = vars(module) if module else {}
+    return known.get("__name__") == "__main__" or Place(str(known.get("__file__") or "<none>"), 0).is_users
+
+
+def _attributes(value: Any) -> dict[str, Any] | None:
+    with contextlib.suppress(AttributeError, TypeError):
+        found = object.__getattribute__(value, "__dict__")
+        return found if type(found) is dict else None
+    return None
+
+
+def _ways_back(value: Any, always: bool, assigned: set[str]) -> Iterator[Restore]:
     """One function for each place in `value` that can be written to."""
     kind = type(value)
-    if issubclass(kind, types.ModuleType):
+    if issubclass(kind, types.ModuleType | type):
         if _is_users(value):
-            yield _variables_kept(vars(value))
-    elif not references.is_opaque(kind, _LIBRARIES) and kind is not types.FunctionType:
+            owner = type if issubclass(kind, type) else object
+            put, remove = partial(owner.__setattr__, value), partial(owner.__delattr__, value)
+            yield _variables_kept(vars(value), put, remove, assigned, f"{value.__name__}.")
+    elif not references.is_opaque(kind, _LIBRARIES):
         if issubclass(kind, list | deque | dict) and len(value) <= _LONGEST_COPY:
             yield _contents_kept(value, always)
-        with contextlib.suppress(AttributeError, TypeError):
-            yield _contents_kept(object.__getattribute__(value, "__dict__"), always)
+        if (attributes := _attributes(value)) is not None:
+            yield _contents_kept(attributes, always)
         slots = [vars(types.CellType)["cell_contents"]] if kind is types.CellType else _slots(kind)
         for slot in slots:
             with contextlib.suppress(AttributeError, ValueError):  # it is empty
                 yield _slot_kept(value, slot, always)
 
 
-def _contents_kept(container: Any, always: bool) -> Callable[[], None]:
+def _contents_kept(container: Any, always: bool) -> Restore:
     """Puts all of it back if tracing wrote to it, so that its counters agree with its weights."""
     is_dict = issubclass(type(container), dict)
     before = container.copy() if type(container) is dict else dict(container) if is_dict else list(container)
 
-    def restore() -> None:
+    def restore() -> list[Any]:
         old, new = (before.values(), container.values()) if is_dict else (before, container)  # type: ignore[union-attr]
         changed = [b for a, b in itertools.zip_longest(old, list(new)) if a is not b]
         if changed and (always or _holds_tracer(changed[::-1])):
             container.clear()
             (container.update if is_dict else container.extend)(before)
+            return []
+        return [container] if changed else []
 
     return restore
 
 
-def _slot_kept(owner: Any, slot: Any, always: bool) -> Callable[[], None]:
+def _slot_kept(owner: Any, slot: Any, always: bool) -> Restore:
     before = slot.__get__(owner)
 
-    def restore() -> None:
+    def restore() -> list[Any]:
         with contextlib.suppress(AttributeError, ValueError):
             if always or ((now := slot.__get__(owner)) is not before and _holds_tracer([now])):
                 slot.__set__(owner, before)
+        return []
 
     return restore
 
 
-def _variables_kept(variables: dict[str, Any]) -> Callable[[], None]:
-    """Writes only the names in which tracing left a tracer. Other threads' changes stay."""
+def _variables_kept(
+    variables: Mapping[str, Any],
+    put: Callable[[str, Any], object],
+    remove: Callable[[str], object],
+    assigned: set[str],
+    prefix: str = "",
+) -> Restore:
     before = dict(variables)
 
-    def restore() -> None:
-        for name, value in list(variables.items()):
-            if value is not before.get(name) and _holds_tracer([value]):
-                del variables[name]
-        variables.update({name: value for name, value in before.items() if name not in variables})
+    def restore() -> Iterator[str]:
+        for name, value in dict(variables).items():
+            if value is before.get(name):
+                continue
+            if not _holds_tracer([value]):
+                yield from [prefix + name] if name in assigned else []
+            elif name in before:
+                put(name, before[name])
+            else:
+                remove(name)
 
     return restore
 
 
 def _holds_tracer(values: list[Any]) -> bool:
     tracer = sys.modules["jax"].core.Tracer
-    inside = _reachable(values, len(values) + _MOST_OBJECTS_A_VALUE, set(), through_code=False)
+    inside = references.reachable(
+        values, lambda v: _data_in(v, _MOST_OBJECTS_A_VALUE), set(), len(values) + _MOST_OBJECTS_A_VALUE
+    )
     return any(issubclass(type(value), tracer) for value in inside)
 
 
@@ -143,15 +196,6 @@ def nnx_types() -> tuple[type, ...]:
     return tuple(
         kind for name in ("Pytree", "Object", "Module", "Variable") if isinstance(kind := vars(nnx).get(name), type)
     )
-
-
-def _nnx_objects() -> list[Any]:
-    kinds = set(nnx_types())
-    if not kinds:
-        return []
-    objects = gc.get_objects()
-    matching = {kind for kind in set(map(type, objects)) if kinds.intersection(kind.__mro__)}
-    return [value for value in objects if type(value) in matching]
 
 
 def _slots(kind: type) -> list[Any]:

@@ -1,5 +1,6 @@
 """Traces a call on shapes alone, so that nothing is computed or donated."""
 
+import itertools
 import math
 import sys
 from collections.abc import Callable, Mapping
@@ -10,9 +11,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from convmagic.planning.file_guard import FileChangeError, files_kept
+from convmagic.planning import devices
 from convmagic.planning.jaxpr_convs import Found, find_convs
 from convmagic.planning.only_jax import only_jax
+from convmagic.planning.outside_effects import OutsideEffectError, outside_untouched
 from convmagic.planning.protection import names_with_tracers, nnx_types, state_kept
 from convmagic.probes.attempts import attempt
 
@@ -21,6 +23,7 @@ _HOST_READS = (
     jax.errors.TracerArrayConversionError,
     jax.errors.TracerIntegerConversionError,
 )
+_CACHE_KEYS = itertools.count(1_000_000)
 
 
 @dataclass(frozen=True)
@@ -59,11 +62,14 @@ class Call:
     args: dict[str, Any]  # by their text in the expression
     kwargs: dict[str, Any]
     namespace: dict[str, Any]
+    name: str = "step"  # of the function, in code
     leaves: list[Leaf] = field(init=False, default_factory=list)
     with_tracers: list[str] = field(init=False, default_factory=list)  # variables that could not be put back
+    changed: dict[str, None] = field(init=False, default_factory=dict)  # those that its Python changed otherwise
 
     def __post_init__(self) -> None:
         kinds = nnx_types()
+        self._cache_key = next(_CACHE_KEYS)
         self._structures: list[Any] = []
         self._flat: list[Any] = []
         nodes = []
@@ -115,7 +121,7 @@ class Call:
             rest = iter(flat)
             values = [tree.unflatten([next(rest) for _ in range(tree.num_leaves)]) for tree in self._structures]
             try:
-                with only_jax(self.function), files_kept(self.namespace):
+                with only_jax(self.function), outside_untouched(self.namespace):
                     result = self.function(
                         *values[: len(self.args)], **dict(zip(self.kwargs, values[len(self.args) :], strict=True))
                     )
@@ -129,7 +135,10 @@ class Call:
                 leaf for leaf in (*jax.tree_util.tree_leaves(result), *changed) if isinstance(leaf, jax.core.Tracer)
             ]
 
-        with state_kept(self.namespace, [self.function, *self.args.values(), *self.kwargs.values()]):
+        # JAX keeps traces by this otherwise idle setting, so the real call does not get one from before a later edit.
+        own_cache = sys.modules["jax._src.config"].jax_xla_profile_version(self._cache_key)
+        roots = [self.function, *self.args.values(), *self.kwargs.values()]
+        with state_kept(self.namespace, roots, self.changed), own_cache:
             jaxpr = jax.make_jaxpr(body)(*structs)
         if shapes is None:  # a later trace can end a generator that holds one, which then shows no tracer
             self.with_tracers = attempt(names_with_tracers, self.namespace) or []
@@ -137,8 +146,8 @@ class Call:
 
 
 def _reason_to_stop(error: Exception) -> str | None:
-    if isinstance(error, FileChangeError):
-        return "changes a file"
+    if isinstance(error, OutsideEffectError):
+        return str(error)
     formatted = isinstance(error, TypeError) and "Tracer.__format__" in str(error)
     return "reads a value on the host" if formatted or isinstance(error, _HOST_READS) else None
 
@@ -168,4 +177,4 @@ def _leaf(argument: str, path: str, value: Any) -> Leaf:
     spread = isinstance(sharding, jax.sharding.NamedSharding)
     dtype = jax.dtypes.canonicalize_dtype(value.dtype) if isinstance(value, np.ndarray) else value.dtype
     struct = jax.ShapeDtypeStruct(value.shape, dtype, sharding=sharding if spread else None)
-    return Leaf(argument, path, struct, isinstance(value, jax.Array) and not value.is_deleted())
+    return Leaf(argument, path, struct, devices.is_resident(value))

@@ -4,6 +4,7 @@ It never reads an array's contents: on a failed array that aborts the process.
 """
 
 import math
+import re
 import sys
 import time
 import types
@@ -19,7 +20,7 @@ _TIME_LIMIT = 0.12
 _MOST_HOLDERS = 8
 _MOST_OBJECTS_A_NAME = 20_000
 _WORTH_NAMING = 2**16
-_CODE = (types.ModuleType, types.FunctionType, types.FrameType, types.TracebackType)
+_CODE = (type, types.ModuleType, types.FunctionType, types.FrameType, types.TracebackType)
 
 Kind = Literal["variable", "output", "traceback", "earlier-traceback"]
 
@@ -47,14 +48,21 @@ def find_holders(
     return tuple(sorted(holders, key=lambda holder: -holder.bytes)[:_MOST_HOLDERS])
 
 
-def find_failed_results(shell: Any) -> tuple[str, ...]:
-    """The variables that hold results of a computation that failed after it had returned them."""
+def find_failed_results(shell: Any, call: str = "") -> tuple[str, ...]:
+    """The variables that hold results of a computation that failed after it had returned them.
+
+    Also those in `call`, the failed call's text, that were donated to it.
+    """
+    given = set(re.findall(r"\w+", call))
     roots = [(name, value) for name, kind, value in _roots(shell, None, None) if kind == "variable"]
     until, seen = time.monotonic() + _TIME_LIMIT / 2, {id(shell.user_ns), id(shell.user_ns_hidden)}
     return tuple(
         name
         for name, value in reversed(roots)  # the newest first, in case time runs out
-        if any(type(array).__name__ == "ArrayImpl" and _has_failed(array) for array in _arrays_in(value, seen, until))
+        if any(
+            type(array).__name__ == "ArrayImpl" and (_has_failed(array) or (name in given and array.is_deleted()))
+            for array in _arrays_in(value, seen, until)
+        )
     )[::-1]
 
 

@@ -17,6 +17,7 @@ class Compilation:
     text: str  # empty if it has no conv
     gpu: int | None
     may_use_cudnn: bool
+    has_gradient: bool
 
 
 # JAX forgets a function that was jitted inline as soon as it has been called, before its failure surfaces.
@@ -35,6 +36,7 @@ def begin() -> Compilation:
         text=text if "hlo.convolution" in text else "",
         gpu=gpu_ordinal(call["backend"], call["da"]),
         may_use_cudnn=any(word in text for word in ("hlo.convolution", "hlo.dot", "hlo.custom_call", "hlo.composite")),
+        has_gradient="transpose(jvp" in text,
     )
     recent.append(compilation)
     return compilation

@@ -77,9 +77,10 @@ def _raiser(error: BaseException) -> "Framework | None":
 
 
 def _begins_as(library: Library, message: str) -> bool:
+    """A row that needs a guard is only a scrap of a message, and does not count."""
     start = message[:2000].lower()
     rows = (row for sign in Fault.every() for row in sign.messages if row.library is library and row.literals[0])
-    return any(start.startswith(row.literals[0]) and row.pattern.match(start) for row in rows)
+    return any(start.startswith(row.literals[0]) and not row.not_before and row.pattern.match(start) for row in rows)
 
 
 def _is_ours(error: BaseException, framework: "Framework") -> bool:

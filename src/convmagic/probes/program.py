@@ -79,15 +79,15 @@ def _forgotten(name: str | None, request: int | None) -> tuple[list[tuple[Conv, 
     dropped = [
         tuple(stablehlo.convs_in_module(program.text))
         for program in reversed(list(compilation.recent))
-        if program.module() is None and (name is None or _words(program.name) == _words(name))
+        if program.module() is None and (name is None or same_name(program.name, name))
     ]
     by_size = [convs for convs in dropped if any(same_size(conv.result.bytes, request) for conv in convs)]
     return by_size[:1] or (dropped[:1] if name else []), bool(by_size)
 
 
-def _words(name: str) -> list[str]:
+def same_name(a: str, b: str) -> bool:
     """JAX and XLA differ in the punctuation of a program's name."""
-    return re.findall(r"[^\W_]+", name)
+    return re.findall(r"[^\W_]+", a) == re.findall(r"[^\W_]+", b)
 
 
 def recent_convs() -> list[Conv]:
@@ -114,7 +114,7 @@ def _as_written(compiled: str) -> list[Conv] | None:
     name = re.findall(r"HloModule ([^,]+)", header)[0]
     cache = sys.modules["jax._src.interpreters.pxla"]._cached_compilation
     modules = {id(module): module for key in cache.cache_keys() if (module := key[0]()) is not None}.values()
-    named = [module for module in modules if _words(compilation.module_name(module)) == _words(name)]
+    named = [module for module in modules if same_name(compilation.module_name(module), name)]
     if len(named) > 1:
         signature = hlo.shapes(header.partition("entry_computation_layout")[2])
         named = [module for module in named if stablehlo.shapes(_main_type(module)) == signature]

@@ -8,7 +8,7 @@ import types
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
-_PLAIN = (type, str, bytes, int, float, types.NoneType, types.CodeType, types.BuiltinFunctionType)
+_PLAIN = (str, bytes, int, float, types.NoneType, types.CodeType, types.BuiltinFunctionType)
 # These lead to the shell, and from there to every variable.
 SHELL_PACKAGES = ("IPython", "ipykernel", "ipywidgets", "traitlets", "logging", "convmagic", "google")
 

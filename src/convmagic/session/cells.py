@@ -2,7 +2,6 @@
 
 import ast
 import linecache
-import os
 import re
 import traceback
 from collections.abc import Iterable
@@ -10,10 +9,8 @@ from dataclasses import replace
 from typing import Any
 
 from convmagic.model import settings
-from convmagic.model.evidence import Assignment, Conv, Place
+from convmagic.model.evidence import Assignment, Conv, Evidence, Place
 
-_LIBRARY = re.compile(r"[/\\](?:site|dist)-packages[/\\]|[/\\]lib[/\\]python3[^/\\]*[/\\]|^<(?!ipython-input)")
-_OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _NAME = r"(?P<name>(?:XLA_|JAX_PLAT|CUDA_VIS|PYTORCH_CUDA_|PYTORCH_ALLOC|TF_FORCE_GPU)\w+)"
 _VALUE = r"""(?:(?P<q>["'])(?P<value>[^"']*)(?P=q)\s*(?:$|[#,;)}]))?"""
 _MAGIC = re.compile(rf"^\s*%(?:set_)?env\s+{_NAME}(?:\s*=\s*|\s+)(?P<value>\S.*?)\s*$")
@@ -32,7 +29,7 @@ class Cells:
         places = [
             Place(p.file, p.line, self._number(p.file), linecache.getline(p.file, p.line).strip()[:200] or None)
             for p in dict.fromkeys(stack)
-            if not _LIBRARY.search(p.file) and not p.file.startswith(_OUR_FOLDER)
+            if p.is_users
         ]
         in_cells = [place for place in places if place.cell is not None]
         # A conv in the user's own module: its line, then the cell that called it.
@@ -40,6 +37,26 @@ class Cells:
 
     def with_user_places(self, convs: Iterable[Conv]) -> tuple[Conv, ...]:
         return tuple(replace(conv, stack=self.user_places(conv.stack)) for conv in convs)
+
+    def placed(self, evidence: Evidence) -> Evidence:
+        """With cell numbers and code for its convs, and for what is alive at its plan's peak."""
+        plan = evidence.plan
+        if plan:
+            places = ((row, self.user_places([row.source] if row.source else [])) for row in plan.peak)
+            plan = replace(plan, peak=tuple(replace(row, source=next(iter(found), None)) for row, found in places))
+        return replace(evidence, convs=self.with_user_places(evidence.convs), plan=plan)
+
+    def call_of(self, name: str, error: BaseException) -> str | None:
+        """The last call of that variable in the failing cell, if its arguments are variables or parts of them."""
+        frame = next(frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_locals is self._namespace)
+        tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename)))
+        for call in reversed([n for n in ast.walk(tree) if isinstance(n, ast.Call) and ast.unparse(n.func) == name]):
+            parts = list(ast.walk(call))[1:]
+            if not any(
+                isinstance(n, ast.Call) or (isinstance(n, ast.Name) and n.id not in self._namespace) for n in parts
+            ):
+                return ast.unparse(call)
+        return None
 
     def assignments(self) -> tuple[Assignment, ...]:
         """The latest line that sets each of JAX's variables."""

@@ -1,19 +1,23 @@
 """%convcheck's two checks: the set-up, and one call."""
 
-import contextlib
-import io
+import ast
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from convmagic import diagnosis
 from convmagic.model.evidence import Evidence, Trial
 from convmagic.model.report import Report
 from convmagic.planning import CallError, protection
-from convmagic.probes import frameworks
+from convmagic.probes import frameworks, steps
 from convmagic.probes.attempts import attempt
 from convmagic.session import gathering, typed_call
 from convmagic.session.cells import Cells
+
+if TYPE_CHECKING:
+    from convmagic.planning.call_plan import CallPlanner
+    from convmagic.planning.tracing import Call
 
 Progress = Callable[[str | None, Report | None], None]  # is given the present step, and what is known so far
 
@@ -33,38 +37,36 @@ def check_setup(
 
 
 def check_call(
-    shell: Any, env_at_start: Mapping[str, str] | None, progress: Progress, text: str, batch_option: str | None
+    shell: Any,
+    env_at_start: Mapping[str, str] | None,
+    progress: Progress,
+    text: str,
+    batch_option: str | None = None,
+    memory: int | None = None,
 ) -> Report:
     """Raises CallError with what to type instead."""
     node = typed_call.parse(text)
     # Once JAX has started, a bad setting has done its harm and can no longer be mended in place.
-    if frameworks.jax_has_started() is False:
+    if frameworks.jax_has_started() is False and not memory:
         report = check_setup(shell, env_at_start, progress)
         if any(finding.topic != "device" for finding in report.findings):
             note = "The call was not checked, because that would start JAX with this problem. "
             return replace(report, notes=(*report.notes, note + "To check it anyway, run jax.devices() first."))
-    from convmagic.planning.call_plan import plan_call
+    from convmagic.planning.call_plan import CallPlanner
     from convmagic.planning.tracing import Call
 
     known: Report | None = None
 
-    def report_of(evidence: Evidence) -> Report:
-        return diagnosis.diagnose(replace(evidence, convs=Cells(shell).with_user_places(evidence.convs)))
-
-    def keep(evidence: Evidence) -> None:
+    def so_far(step: str, report: Report) -> None:
         nonlocal known
-        known = attempt(report_of, evidence)
-
-    def read() -> Evidence:
-        evidence = gathering.around_call(shell, env_at_start, {leaf.argument for leaf in call.leaves})
-        return replace(evidence, gaps=(*evidence.gaps, *_tracers_left(call.with_tracers)))
+        progress(step, known := report)
 
     progress("Tracing the call…", None)
     try:
-        function, args, kwargs = typed_call.evaluate(node, shell.user_ns)
-        with contextlib.redirect_stdout(io.StringIO()):  # the body's prints would show tracers, many times over
-            call = Call(function, args, kwargs, shell.user_ns)
-            evidence = plan_call(call, text, batch_option, read, lambda step: progress(step, known), keep)
+        name = ast.unparse(node.func)
+        call = Call(*typed_call.evaluate(node, shell.user_ns), shell.user_ns, name if name.isidentifier() else "step")
+        step = name if steps.can_be_fitted(shell.user_ns.get(name)) and not memory else None
+        return _plan(shell, env_at_start, call, CallPlanner(call, text, batch_option, memory), step, so_far)
     except KeyboardInterrupt:
         if known is None:
             raise
@@ -72,7 +74,39 @@ def check_call(
     except Exception as error:
         left = _tracers_left(attempt(protection.names_with_tracers, shell.user_ns))
         raise CallError(" ".join([typed_call.advice(error), *left])) from None
-    return report_of(evidence)
+
+
+def plan(step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Report:
+    """The call check for a script. The arguments go by the names of the step's parameters."""
+    from convmagic.planning.call_plan import CallPlanner
+    from convmagic.planning.tracing import Call
+
+    signature = attempt(inspect.signature, step)
+    names = [p.name for p in signature.parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD] if signature else []
+    named = {names[at] if at < len(names) else f"argument {at + 1}": value for at, value in enumerate(args)}
+    name = str(getattr(step, "__name__", "")) if str(getattr(step, "__name__", "")).isidentifier() else "step"
+    call = Call(step, named, kwargs, {}, name)
+    return _plan(None, None, call, CallPlanner(call, f"{name}({', '.join([*named, *kwargs])})", None, None), None, None)
+
+
+def _plan(
+    shell: Any,
+    env_at_start: Mapping[str, str] | None,
+    call: "Call",
+    planner: "CallPlanner",
+    step: str | None,
+    so_far: Callable[[str, Report], None] | None,
+) -> Report:
+    def report_of(evidence: Evidence) -> Report:
+        notes = _tracers_left(call.with_tracers)
+        if changed := [name for name in call.changed if name not in call.with_tracers]:
+            notes.append(f"Tracing ran the call's Python, and {', '.join(changed)} changed meanwhile.")
+        evidence = replace(evidence, gaps=(*evidence.gaps, *notes), step=step)
+        return diagnosis.diagnose(Cells(shell).placed(evidence) if shell else evidence)
+
+    # Only now has JAX started, and read its settings.
+    evidence = gathering.around_call(shell, env_at_start, {leaf.argument for leaf in call.leaves})
+    return report_of(planner.plan(evidence, lambda stage, known: so_far(stage, report_of(known)) if so_far else None))
 
 
 def _tracers_left(names: list[str] | None) -> list[str]:

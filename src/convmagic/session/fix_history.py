@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from convmagic.model.evidence import Attempt
 from convmagic.model.fix import Env
@@ -17,15 +18,17 @@ class Applied:
     previous_env: Env = field(default_factory=dict)
     failed_cell: str | None = None  # the source of the cell that it is meant to cure
     cured: bool = False
+    step: str | None = None  # the variable that it rebound
 
 
 class FixHistory:
     def __init__(self) -> None:
         self.entries: list[Applied] = []
+        self.steps: dict[str, tuple[Any, Any]] = {}  # a rebound variable's value before and after, until a restart
 
     @property
     def undoable(self) -> Applied | None:
-        return next((entry for entry in reversed(self.entries) if entry.env), None)
+        return next((entry for entry in reversed(self.entries) if entry.env or entry.step in self.steps), None)
 
     def settings(self) -> Env:
         """What the fixes so far have set."""

@@ -1,6 +1,7 @@
 """Turns the probes' readings of this process into Evidence."""
 
 import os
+import re
 import sys
 import traceback
 from collections.abc import Collection, Mapping
@@ -15,7 +16,19 @@ from convmagic.model import settings
 from convmagic.model.evidence import Attempt, Evidence, Place, Trial
 from convmagic.model.messages import DriverFull, HostFull, PoolFull, Reading, Unsupported
 from convmagic.model.signs import Caution
-from convmagic.probes import arrays, exceptions, frameworks, gpus, host, install, program, torch_convs, trial
+from convmagic.probes import (
+    arrays,
+    compilation,
+    exceptions,
+    frameworks,
+    gpus,
+    host,
+    install,
+    program,
+    steps,
+    torch_convs,
+    trial,
+)
 from convmagic.probes.attempts import attempt
 from convmagic.session.cells import Cells
 
@@ -48,6 +61,8 @@ def at_failure(
     wanted = evidence.signal(HostFull if evidence.on_host else PoolFull)
     request = wanted.size if wanted else None
     evidence = _with_program(evidence, link, request)
+    if in_jax and wanted and (step := attempt(_training_step, shell, evidence.call, link)):
+        evidence = replace(evidence, step=step, call=attempt(cells.call_of, step, link))
     convs = [replace(conv, stack=attempt(cells.user_places, conv.stack) or ()) for conv in evidence.convs]
 
     device = None if evidence.on_host or evidence.gpu is None else evidence.gpu.ordinal
@@ -59,7 +74,7 @@ def at_failure(
         evidence,
         convs=matching.failing_first(convs),
         holders=tuple(replace(holder, grows=holder.name in growing) for holder in holders or ()),
-        failed_results=(attempt(arrays.find_failed_results, shell) if in_jax else None) or (),
+        failed_results=(attempt(arrays.find_failed_results, shell, evidence.call or "") if in_jax else None) or (),
     )
 
 
@@ -90,7 +105,7 @@ def with_trial(evidence: Evidence) -> tuple[Evidence, str]:
 def around_call(shell: Any, env_at_start: Mapping[str, str] | None, arguments: Collection[str]) -> Evidence:
     """The set-up, and the arrays that the notebook holds besides a call's arguments."""
     evidence = of_setup(shell, env_at_start)
-    holders = attempt(arrays.find_holders, shell, evidence.gpu.ordinal) if evidence.gpu else None
+    holders = attempt(arrays.find_holders, shell, evidence.gpu.ordinal) if shell and evidence.gpu else None
     return replace(evidence, holders=tuple(holder for holder in holders or () if holder.name not in arguments))
 
 
@@ -138,3 +153,17 @@ def _with_program(evidence: Evidence, link: BaseException, request: int | None) 
     logged = [conv for conv in evidence.convs if conv.failed]
     convs = tuple(matching.mark_failures(found.convs, logged)) if found.convs else evidence.convs
     return replace(evidence, convs=convs, program_bytes=found.allocates, program_arguments=found.arguments)
+
+
+def _training_step(shell: Any, call: str | None, link: BaseException) -> str | None:
+    """The variable whose program failed, if that takes a gradient. JAX's errors can surface after the call."""
+    named = re.search(r"executable_name='([^']*)'", str(link))
+    for compiled in reversed(list(compilation.recent)):
+        if compiled.has_gradient and (not named or program.same_name(compiled.name, named[1])):
+            names = [
+                n for n in steps.compiled_as(compiled.name, shell.user_ns) if steps.can_be_fitted(shell.user_ns[n])
+            ]
+            called = [name for name in names if (call or "").startswith(f"{name}(") or Cells(shell).call_of(name, link)]
+            if len(chosen := called or (names if named else [])) == 1:
+                return chosen[0]
+    return None

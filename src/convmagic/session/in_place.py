@@ -1,4 +1,4 @@
-"""The fixes that need no restart. Each returns what it did, as measured afterwards."""
+"""The fixes that need no restart."""
 
 import gc
 import os
@@ -14,6 +14,22 @@ from convmagic.probes.attempts import attempt
 
 def free(action: FreeMemory, shell: Any) -> str:
     return _free_torch_cache() if action.holder == "torch-cache" else _drop_traceback(shell)
+
+
+def fit_step(name: str, shell: Any) -> tuple[Any, Any]:
+    """Returns the variable's value before and after."""
+    from convmagic.planning.fitting import fit
+
+    before = shell.user_ns[name]
+    after = shell.user_ns[name] = fit(before, None)
+    return before, after
+
+
+def unfit_step(name: str, before: Any, after: Any, shell: Any) -> str:
+    if shell.user_ns.get(name) is not after:
+        return f"{name} has been set anew since, so it stays as it is."
+    shell.user_ns[name] = before
+    return f"{name} is the step that you defined."
 
 
 def set_env(env: Env) -> None:

@@ -7,12 +7,13 @@ from typing import Any
 from convmagic import diagnosis
 from convmagic.diagnosis.earlier_fixes import overwrite_warnings
 from convmagic.model import settings
-from convmagic.model.fix import Env, Fix, FreeMemory, SetVariables, env_lines
+from convmagic.model.fix import Env, FitStep, Fix, FreeMemory, PlanCall, SetVariables, env_lines
 from convmagic.model.report import Report
 from convmagic.model.status import Status, cannot_restart, describe, in_force
-from convmagic.probes import install
+from convmagic.planning import CallError
+from convmagic.probes import install, steps
 from convmagic.probes.attempts import attempt
-from convmagic.session import handover, in_place
+from convmagic.session import checks, handover, in_place
 from convmagic.session.cells import Cells
 from convmagic.session.fix_history import Applied, FixHistory
 from convmagic.session.front_end import Card, CardAddress, FrontEnd
@@ -86,7 +87,11 @@ class Session:
             if offer.card:
                 offer.card.arrays_changed()
             return self._tell(Status("done", outcome, ("Run the cell again.",)))
-        if not isinstance(fix.action, SetVariables):
+        if isinstance(fix.action, FitStep):
+            return self._fit_step(offer, fix, fix.action.name)
+        if isinstance(fix.action, PlanCall):
+            return self._add_plan(offer, fix.action.call)
+        if not (fix.automatic and isinstance(fix.action, SetVariables)):
             return Status("refused", f"{fix.title}: this one is yours to do.", (fix.change,), fix.lines)
 
         env = settings.resolve(os.environ, fix.env, merge_flags=not fix.action.whole)
@@ -106,6 +111,10 @@ class Session:
         if entry is None:
             return Status("refused", "No fix has changed a setting here, so there is nothing to undo.")
         kept, env = [other for other in self.history.entries if other is not entry], entry.previous_env
+        if entry.step:
+            self.history.entries = kept
+            done = in_place.unfit_step(entry.step, *self.history.steps.pop(entry.step), self._shell)
+            return self._tell(Status("done", f"Undone: {entry.title}.", (done,), can_undo=bool(self.history.undoable)))
         if not _still_unread(env):
             return self._prepare_restart(kept, settings.resolve(os.environ, env, merge_flags=False), entry.title)
         in_place.set_env(env)
@@ -136,7 +145,11 @@ class Session:
                 print(status_text(self._unannounced[0]))
             self._unannounced = None
         if passed and source and self.history.cell_passed(source):
-            self._tell(in_force("Cured: the cell that failed has run.", self.history.settings()), spent=True)
+            status = in_force("Cured: the cell that failed has run.", self.history.settings())
+            if (entry := self.history.undoable) and entry.step:
+                keep = (f"To make it permanent, put this after the definition of {entry.step}:",)
+                status = Status("done", status.headline, keep, FitStep(entry.step).lines, True, undo_restarts=False)
+            self._tell(status, spent=True)
         elif passed and source and offer and source == offer.failed_cell and offer.fixes:
             # A later --fix would throw away what the cell has made.
             self._tell(Status("done", "The cell that failed has run, so it needs no fix."), spent=True)
@@ -170,6 +183,42 @@ class Session:
                 address = CardAddress(state.widget_id, state.twin_id)
                 self.offer.card = self._front_end.adopt(self.offer.report, self.click, address)
                 self._tell(status)
+
+    def _fit_step(self, offer: Offer, fix: Fix, name: str) -> Status:
+        if not steps.can_be_fitted(self._shell.user_ns.get(name)):
+            return self._tell(Status("refused", f"{name} is no longer the step that was checked. Nothing changed."))
+        self.history.steps[name] = in_place.fit_step(name, self._shell)
+        cause = offer.report.cause or ""
+        self.history.entries.append(Applied(fix.id, fix.title, cause, failed_cell=offer.failed_cell, step=name))
+        del offer.fixes[fix.id]
+        lost = ", ".join(offer.report.evidence.failed_results)
+        details = (
+            f"The failure left {lost} unusable, so make {'them' if ',' in lost else 'that'} again before you train."
+            if lost
+            else "Run the cell again.",
+            f"Defining {name} again drops this. To make it permanent, put this after its definition:",
+        )
+        headline = f"{name} now recomputes activations, as far as it has to."
+        return self._tell(Status("done", headline, details, fix.lines, can_undo=True, undo_restarts=False))
+
+    def _add_plan(self, offer: Offer, call: str) -> Status:
+        def progress(step: str | None, _: Report | None) -> None:
+            self._tell(Status("working", step or "Checking…"))
+
+        try:
+            found = checks.check_call(self._shell, None, progress, call).evidence
+        except CallError as error:
+            return self._tell(Status("refused", f"There is no plan: {error}."))
+        evidence = offer.report.evidence
+        evidence = replace(evidence, plan=found.plan, gaps=tuple(dict.fromkeys([*evidence.gaps, *found.gaps])))
+        report = diagnosis.diagnose(evidence, offer.report.log)
+        if offer.card and not self._front_end.is_busy():  # a click has no cell to show a new card in
+            offer.report = self.last_report = report
+            offer.fixes = {fix.id: fix for fix in report.fixes}
+            offer.card.redraw(report)
+        else:
+            self.show(report, offer.failed_cell)
+        return self._tell(Status("note", "The card now has the step's plan."))
 
     def _offer(self, report: Report, failed_cell: str | None = None) -> Offer:
         self.close()

@@ -18,7 +18,7 @@ def parse(text: str) -> ast.Call:
         raise CallError(f"{text} is not a call; {_EXAMPLE}")
     if any(isinstance(inner, ast.Call) for inner in ast.walk(node.func)) and _is_method_of_result(node):
         raise CallError(f"that would run the call; leave out .{ast.unparse(node.func).rpartition('.')[2]}()")
-    if ast.unparse(node.func).endswith(("block_until_ready", "device_get", "float", "print")):
+    if ast.unparse(node.func).rpartition(".")[2] in ("block_until_ready", "device_get", "float", "print"):
         raise CallError(f"that would run the call; leave out {ast.unparse(node.func)}()")
     return node
 

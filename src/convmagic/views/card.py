@@ -53,7 +53,7 @@ def log_fold(title: str, log: str, live: bool = False) -> Html:
 def _card(report: Report, live: bool, extra_class: str = "") -> Html:
     evidence = report.evidence
     tone = "warning-only" if report.findings and report.findings[0].mild else report.status
-    drawn = tuple(conv for conv in evidence.convs if conv.failed or not evidence.plan)
+    drawn = tuple(conv for conv in evidence.convs if conv.failed or not (evidence.plan or evidence.step))
     return tag(
         "div",
         _header(report),
@@ -62,7 +62,7 @@ def _card(report: Report, live: bool, extra_class: str = "") -> Html:
         checklist_section(report.checks),
         plan_section(evidence.plan),
         conv_section(drawn, evidence.origin),
-        conv_table(evidence.convs, live) if evidence.plan else None,
+        conv_table(evidence.convs, live) if evidence.plan or evidence.step else None,
         tag("div", memory_section(evidence), data_slot="memory") if report.findings else None,
         _footer(report, live),
         class_=f"{_ROOT_CLASSES} cm-{tone} {extra_class}".strip(),

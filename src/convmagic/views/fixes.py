@@ -34,14 +34,11 @@ def fix_section(report: Report, live: bool) -> Html | None:
 def status_box(status: Status | None) -> Html:
     if status is None:
         return Html("")
+    restart = "Only once JAX has started does it restart, and lose the variables. " * status.undo_restarts
     undo = join(
-        tag("button", "Restart and undo", type="button", data_action="undo"),
+        tag("button", "Restart and undo" if status.undo_restarts else "Undo", type="button", data_action="undo"),
         " ",
-        tag(
-            "span.aside",
-            "Only once JAX has started does it restart, and lose the variables. Or run ",
-            tag("code", "%convcheck --undo"),
-        ),
+        tag("span.aside", f"{restart}Or run ", tag("code", "%convcheck --undo")),
     )
     return tag(
         f"div.status.{status.tone}",

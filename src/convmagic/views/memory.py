@@ -2,6 +2,7 @@
 
 from convmagic.model.evidence import Evidence, Holder
 from convmagic.model.memory_parts import Device, Part, devices_at_failure
+from convmagic.model.messages import HostFull, PoolFull
 from convmagic.model.units import plural, size
 from convmagic.views.markup import Html, join, tag
 
@@ -30,8 +31,17 @@ def memory_section(
     failed = "host" if evidence.on_host else f"gpu{evidence.gpu.ordinal}" if evidence.gpu else None
     current = {device.key: device for device in now or ()}
     moment = "check" if evidence.origin == "check" else "failure"
+    refused = evidence.signal(PoolFull, HostFull)
+    request = refused.size if refused else evidence.plan.need if evidence.plan else None
     shown = [
-        _device(device, current.get(device.key), moment, device.key == failed and len(then) > 1) for device in then
+        _device(
+            device,
+            current.get(device.key),
+            moment,
+            device.key == failed and len(then) > 1,
+            request if device.key == failed else None,
+        )
+        for device in then
     ]
     when = f" at {evidence.time[11:19]}" if evidence.time else ""
     arrays = _arrays(f"Largest arrays at the {moment}", evidence.holders)
@@ -44,7 +54,7 @@ def _amounts(holders: tuple[Holder, ...]) -> list[tuple[str, int]]:
     return [(holder.name, holder.bytes) for holder in holders]
 
 
-def _device(then: Device, now: Device | None, moment: str, failed: bool) -> Html:
+def _device(then: Device, now: Device | None, moment: str, failed: bool, request: int | None) -> Html:
     readings = [(f"At {moment}", then), *([("Now", now)] if now else [])]
     amounts = [{part.name: part.bytes for part in device.parts} for _, device in readings]
     parts = {part.name: part for _, device in readings for part in device.parts}
@@ -74,6 +84,7 @@ def _device(then: Device, now: Device | None, moment: str, failed: bool) -> Html
             tag("span.badge", "failed") if failed else None,
         ),
         [_bar(label, device, device is now) for label, device in readings if device.total and device.parts],
+        _request(request, then.total) if request and then.total else None,
         tag(
             "table.amounts",
             tag("tr", tag("th"), [tag("th.number", label) for label, _ in readings]) if now else None,
@@ -100,6 +111,13 @@ def _bar(label: str, device: Device, live: bool) -> Html:
         tag("span.aside", label),
         tag("div.bar", segments, role="img", aria_label=f"{label}: {description}", style="white-space:nowrap"),
     )
+
+
+def _request(request: int, total: int) -> Html:
+    width = f"display:inline-block;min-width:2px;width:{min(request / total, 1):.2%};background-color:#d9534f"
+    bar = tag("div.bar", tag("span", Html("&nbsp;"), style=width), role="img", aria_label="Its share of the whole")
+    said = tag("p.aside", f"The red bar is the {size(request)} that did not fit, to the same scale.")
+    return join(tag("div.reading", tag("span.aside", "Wanted"), bar), said)
 
 
 def _paint(part: Part, style: str) -> str:

@@ -3,9 +3,11 @@
 from convmagic.model.evidence import Conv, Plan, Share
 from convmagic.model.units import plural, size
 from convmagic.views.convs import KINDS
-from convmagic.views.markup import Html, tag
+from convmagic.views.markup import Html, join, tag
 
 _MOST_ROWS = 400
+_OPEN_ROWS = 5
+_HEIGHT = 96
 
 
 def plan_lines(plan: Plan) -> list[str]:
@@ -25,44 +27,77 @@ def plan_lines(plan: Plan) -> list[str]:
             "If not, give --batch NAME:AXIS."
         )
     if plan.planned and plan.need and plan.planned < plan.need:
-        lines.append(f"XLA plans {size(plan.planned)}; the rest of the {size(plan.need)} is room for scratch space.")
+        lead = "The estimate is" if plan.estimate else "XLA plans"
+        lines.append(f"{lead} {size(plan.planned)}; the rest of the {size(plan.need)} is room for scratch space.")
     if plan.held > (plan.available or 0) / 50:
         lines.append(f"The notebook's other arrays hold {size(plan.held)}.")
     if plan.donation_saving:
-        lines.append(
-            f"Donating the arguments that the call replaces (donate_argnums) would save {size(plan.donation_saving)}."
-        )
+        lines.append(f"Donating the arguments that the call replaces would save {size(plan.donation_saving)}.")
     return [*lines, *plan.caveats]
-
-
-def plan_shares(plan: Plan) -> list[tuple[str, tuple[Share, ...]]]:
-    tables = (("Arguments", plan.shares), ("Largest activations, by layer", plan.activations))
-    return [(title, shares) for title, shares in tables if shares]
 
 
 def plan_section(plan: Plan | None) -> Html | None:
     if plan is None:
         return None
-    largest = max((share.bytes for share in (*plan.shares, *plan.activations)), default=0)
-    return tag(
-        "section",
-        tag("h4", "The plan"),
-        [tag("p.aside" if at else "p", line) for at, line in enumerate(plan_lines(plan))],
-        [_shares(title, shares, largest) for title, shares in plan_shares(plan)],
+    lines = [tag("p.aside" if at else "p", line) for at, line in enumerate(plan_lines(plan))]
+    title = tag("h4", "The step's memory", tag("span.aside", " an estimate" if plan.estimate else " on one device"))
+    return tag("section", title, _picture(plan), _peak(plan), lines)
+
+
+def _picture(plan: Plan) -> Html | None:
+    """Bars, since an untrusted notebook loses SVG."""
+    if not plan.curve:
+        return None
+    limit = plan.available if plan.available and plan.available < 4 * max(plan.curve) else None
+    top, turn = max(*plan.curve, limit or 0, 1), len(plan.curve) if plan.turn is None else plan.turn
+
+    def bar(at: int, used: int) -> Html:
+        over = max(used - (limit or used), 0) * _HEIGHT // top
+        style = f"display:inline-block;vertical-align:bottom;box-sizing:content-box;width:{100 / len(plan.curve):.3f}%;"
+        style += f"height:{used * _HEIGHT // top - over}px;border-top:{over}px solid #d9534f;"
+        return tag("span", style=style + f"background-color:{'#3b62e0' if at < turn else '#9db4f5'}", title=size(used))
+
+    said = f"The step's memory peaks at {size(max(plan.curve))}" + (f", against {size(limit)}" if limit else "")
+    line = (
+        tag("div.limit", tag("span", f"{size(limit)} available"), style=f"bottom:{limit * _HEIGHT // top}px")
+        if limit
+        else None
+    )
+    passes = [
+        tag("span", "forward pass", style=f"display:inline-block;width:{turn * 100 // len(plan.curve)}%"),
+        "backward pass",
+    ]
+    return join(
+        tag(
+            "div.picture",
+            [bar(*point) for point in enumerate(plan.curve)],
+            line,
+            role="img",
+            aria_label=said,
+            style="white-space:nowrap;line-height:0",
+        ),
+        tag("p.aside", passes) if plan.turn is not None else None,
     )
 
 
-def _shares(title: str, shares: tuple[Share, ...], largest: int) -> Html:
-    rows = [
-        tag(
-            "tr",
-            tag("td", share.name),
-            tag("td.gauge", tag("span", style=f"width:{share.bytes * 100 // max(largest, 1)}%")),
-            tag("td.number", size(share.bytes)),
-        )
-        for share in shares
-    ]
-    return tag("table.amounts", tag("tr", tag("th", title, colspan="3")), rows)
+def _peak(plan: Plan) -> Html | None:
+    if not plan.peak:
+        return None
+    rows = [_row(share, plan.peak[0].bytes) for share in plan.peak]
+    head, rest = tag("tr", tag("th", f"Alive at the peak: {size(plan.planned)}", colspan="3")), rows[_OPEN_ROWS:]
+    more = tag("details", tag("summary", f"{len(rest)} more"), tag("table.amounts", rest)) if rest else None
+    return join(tag("table.amounts", head, rows[:_OPEN_ROWS]), more)
+
+
+def _row(share: Share, largest: int) -> Html:
+    place = share.source
+    source = tag("span.aside", f" {place} ", tag("code", place.code) if place.code else None) if place else None
+    return tag(
+        "tr",
+        tag("td", share.name, source),
+        tag("td.gauge", tag("span", style=f"width:{share.bytes * 100 // max(largest, 1)}%")),
+        tag("td.number", size(share.bytes)),
+    )
 
 
 def conv_table(convs: tuple[Conv, ...], live: bool) -> Html | None:

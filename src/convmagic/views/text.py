@@ -13,7 +13,7 @@ from convmagic.views import convs
 from convmagic.views.card import origin_note
 from convmagic.views.checklist import MARKS
 from convmagic.views.fixes import cost_note, magic_form
-from convmagic.views.plan import plan_lines, plan_shares
+from convmagic.views.plan import plan_lines
 
 
 def printable(text: str) -> str:
@@ -41,8 +41,10 @@ def report_text(report: Report, for_shell: bool = False) -> str:
         lines += ["", *(row.replace("\n", "\n    ") for row in rows)]
     if evidence.plan:
         lines += ["", *plan_lines(evidence.plan)]
-        for title, shares in plan_shares(evidence.plan):
-            lines += [title, *(f"  {size(share.bytes):>10}  {share.name}" for share in shares)]
+        lines += ["Alive at the peak"] * bool(evidence.plan.peak)
+        lines += [
+            f"  {size(row.bytes):>10}  {row.name}{f' ({row.source})' * bool(row.source)}" for row in evidence.plan.peak
+        ]
     lines += _convs(evidence) + (_memory(evidence) if report.findings else [])
     return printable("\n".join(lines))
 

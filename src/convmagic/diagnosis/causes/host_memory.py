@@ -36,7 +36,7 @@ def diagnose(evidence: Evidence) -> Finding | None:
         summary += f" and was refused, although {size(host.available)} is available now."
         facts.append("Either the failure has freed memory since, or a limit such as ulimit -v refused it.")
     else:
-        summary += f", and this machine has {size(host.available)} available. No setting can make it fit."
+        summary += f", and this machine has {size(host.available)} available.{shared_fixes.outlook(evidence)}"
         fixes += shared_fixes.delete_arrays(evidence.holders, need - host.available)
         fixes += shared_fixes.drop_tracebacks(evidence, host.available // 10)
     if need > (short.size or 0) * 1.01:

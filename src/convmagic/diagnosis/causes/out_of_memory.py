@@ -54,7 +54,7 @@ def diagnose(evidence: Evidence) -> Finding | None:
         against = f"and {where} {'have' if memory.ram else 'has'} {has}"
     else:
         against = f"and {where} can give {has}" if memory.need > room else f"nearly all that {where} can give"
-    summary = memory.doubt or f"{what}, {against}. No setting can make it fit."
+    summary = memory.doubt or f"{what}, {against}.{shared_fixes.outlook(evidence)}"
     top = next(iter(evidence.holders), None)
     if top and top.bytes > memory.need / 2 and not memory.doubt:
         summary += f" {top.name} holds {size(top.bytes)}."

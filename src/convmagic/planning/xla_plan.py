@@ -1,4 +1,4 @@
-"""Asks XLA how much memory a trace needs. It compiles without autotuning, so no GPU memory is taken."""
+"""Finds the one program in a trace that XLA would compile, and asks XLA for its plan."""
 
 import warnings
 from collections import Counter
@@ -8,36 +8,61 @@ from typing import Any
 
 import jax
 
-from convmagic.planning.jaxpr_convs import has_conv
+from convmagic.planning import devices
+from convmagic.planning.account import signature
+from convmagic.planning.need import XlaPlan, ask_xla
+from convmagic.planning.program import CONV, DOT, Program, read
 from convmagic.planning.subprograms import inner, subprograms
-from convmagic.planning.tracing import Trace, device_bytes
+from convmagic.planning.tracing import Trace
 from convmagic.probes.time_limit import in_thread
-
-# The kernels never run, and how well they are optimised leaves the plan as it is.
-_GPU_OPTIONS = {
-    "xla_gpu_autotune_level": 0,
-    "xla_backend_optimization_level": 0,
-    "xla_gpu_disable_gpuasm_optimizations": True,
-}
 
 
 @dataclass(frozen=True)
 class Unit:
-    """The program that holds the call's convs: its jitted step if it has one, else the whole call."""
+    """The call's jitted step if it has one, else the whole call."""
 
     closed: Any  # a closed jaxpr, or an old-style pmap's equation
     structs: list[Any]
+    leaves: list[int | None]  # which of the call's arrays each input is
     donated: tuple[int, ...]
     is_step: bool
+
+    def program(self) -> Program:
+        if params := getattr(self.closed, "params", None):
+            return read(params["call_jaxpr"])
+        return read(self.closed, devices.bytes_on_one_device(self.structs))
+
+    def start_planning(self, on_gpu: bool) -> "Future[XlaPlan]":
+        """Lowers here and compiles in a thread, so that tracing goes on beside it and an interrupt is heard."""
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about unusable donations, which the real call will give
+            lowered = _lower(self)
+        return in_thread(lambda: ask_xla(lowered, on_gpu))
+
+    def donation(self, whole: Program) -> tuple[int, list[int]]:
+        """The bytes and the leaves of arguments that are not donated, although it returns arrays just like them."""
+        spare = Counter(map(signature, whole.outputs))
+        spare.subtract(signature(whole.inputs[at]) for at in self.donated)
+        saving, donors = 0, []
+        for at, (value, leaf) in enumerate(zip(whole.inputs, self.leaves, strict=True)):
+            if at not in self.donated and spare[signature(value)] > 0:
+                spare[signature(value)] -= 1
+                saving += value.bytes
+                donors += [] if leaf is None else [leaf]
+        return saving, donors
 
 
 def find_unit(trace: Trace) -> Unit:
     jaxpr = inner(trace.jaxpr)
-    steps = [eqn for eqn in jaxpr.eqns if has_conv(eqn)] or [eqn for eqn in jaxpr.eqns if len(jaxpr.eqns) == 1]
+    steps = (
+        [eqn for eqn in jaxpr.eqns if _computes(eqn, CONV)]
+        or [eqn for eqn in jaxpr.eqns if _computes(eqn, DOT)]
+        or [eqn for eqn in jaxpr.eqns if len(jaxpr.eqns) == 1]
+    )
     if len(steps) != 1 or "donated_invars" not in steps[0].params:
         if trace.stopped_at:
             raise ValueError("no single jitted step comes before the stop")
-        return Unit(trace.jaxpr, trace.structs, (), is_step=False)
+        return Unit(trace.jaxpr, trace.structs, list(range(len(trace.structs))), (), is_step=False)
     step = steps[0]
     given = {id(var): struct.sharding for var, struct in zip(jaxpr.invars, trace.structs, strict=True)}
     declared = step.params.get("in_shardings") or [None] * len(step.invars)
@@ -50,7 +75,14 @@ def find_unit(trace: Trace) -> Unit:
         for var, sharding in zip(step.invars, declared, strict=True)
     ]
     donated = tuple(i for i, flag in enumerate(step.params["donated_invars"]) if flag)
-    return Unit(step if step.primitive.name == "xla_pmap" else step.params["jaxpr"], structs, donated, is_step=True)
+    places = {id(var): at for at, var in enumerate(jaxpr.invars)}
+    closed = step if step.primitive.name == "xla_pmap" else step.params["jaxpr"]
+    return Unit(closed, structs, [places.get(id(var)) for var in step.invars], donated, is_step=True)
+
+
+def _computes(equation: Any, name: str) -> bool:
+    nested = (inside for body in subprograms(equation) for inside in body.eqns)
+    return equation.primitive.name == name or any(_computes(inside, name) for inside in nested)
 
 
 def pmap_devices(trace: Trace) -> int:
@@ -62,36 +94,6 @@ def pmap_devices(trace: Trace) -> int:
             if nested.primitive.name == "shard_map" and step.params.get("name") == "_fun":
                 return int(nested.params["mesh"].size)
     return 1
-
-
-def start_planning(unit: Unit, on_gpu: bool) -> "Future[int]":
-    """Lowers here and compiles in a thread, so that tracing goes on beside it and an interrupt is heard."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # about unusable donations, which the real call will give
-        lowered = _lower(unit)
-    return in_thread(lambda: _planned_bytes(lowered, _GPU_OPTIONS if on_gpu else {}))
-
-
-def donation_saving(unit: Unit) -> int:
-    """The bytes of arguments that are not donated, although the call returns arrays just like them."""
-    spare = Counter((var.aval.shape, var.aval.dtype) for var in inner(unit.closed).outvars)
-    spare.subtract((unit.structs[i].shape, unit.structs[i].dtype) for i in unit.donated)
-    saving = 0
-    for i, struct in enumerate(unit.structs):
-        if i not in unit.donated and spare[struct.shape, struct.dtype] > 0:
-            spare[struct.shape, struct.dtype] -= 1
-            saving += device_bytes(struct)
-    return saving
-
-
-def largest_array(program: Any, shards: int) -> int:
-    """One device's bytes of the largest value that it computes, though XLA may never store that one."""
-    sizes = [0]
-    for equation in inner(program).eqns:
-        split = 1 if equation.primitive.name == "shard_map" else shards
-        sizes += (largest_array(nested, split) for nested in subprograms(equation))
-        sizes += (device_bytes(var.aval) // shards for var in equation.outvars if hasattr(var.aval, "dtype"))
-    return max(sizes)
 
 
 def _lower(unit: Unit) -> Any:
@@ -113,10 +115,3 @@ def _lower(unit: Unit) -> Any:
     jaxpr, count = inner(unit.closed), len(unit.structs)
     function = jax.jit(lambda *args: eval_jaxpr(jaxpr, args[count:], *args[:count]), donate_argnums=unit.donated)
     return function.lower(*unit.structs, *constants)
-
-
-def _planned_bytes(lowered: Any, options: dict[str, Any]) -> int:
-    stats = lowered.compile(options).memory_analysis()
-    return int(
-        stats.argument_size_in_bytes + stats.output_size_in_bytes - stats.alias_size_in_bytes + stats.temp_size_in_bytes
-    )
