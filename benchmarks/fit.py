@@ -2,7 +2,8 @@
 
     python benchmarks/fit.py resnet50:64:320 transformer:16:200
 
-Each argument is a model, a batch that is healthy, and a batch that is too big. It prints one JSON line for each
+Each argument is a model, a batch that is healthy, and a batch that is too big. With 0 for the first, the
+model only runs as it is written; with 0 for the second, only the check is measured. It prints one JSON line for each
 measurement. Trials take turns: side by side, their autotuning takes minutes.
 """
 
@@ -17,7 +18,7 @@ sys.path.insert(0, str(HERE.parent / "tests"))
 from support.kernel import Kernel, widget_of  # noqa: E402
 
 POOL = 11 * 2**30
-BEYOND_THE_SUGGESTION = (1.17, 1.4, 1.7)  # the suggestion is 85% of the first
+BEYOND_THE_SUGGESTION = (1.17, 1.45)  # the suggestion is 85% of the first
 SET_UP = f"""\
 %load_ext convmagic
 import gc, sys, time
@@ -119,12 +120,15 @@ def measure(kernel, name, healthy, too_big):
     model.trial("healthy", healthy)
     suggested = plan["batch"]["largest"]
     model.trial("suggested", suggested)
-    for factor in BEYOND_THE_SUGGESTION:
-        if suggested * factor >= too_big or not model.trial("beyond", int(suggested * factor)):
-            break
+    if not too_big:
+        return
     model.cure(too_big)
     cell = kernel.ok(f"error = gradient_error(convmagic.fit(unfitted, {plan['need'] * 0.7}), unfitted, {healthy})", 300)
     model.say("gradient", error=kernel.value("error"), said=cell.stream("stderr")[:300])
+    kernel.ok("step = unfitted")
+    for factor in BEYOND_THE_SUGGESTION:
+        if not model.trial("beyond", int(suggested * factor)):
+            break
 
 
 def main():

@@ -7,9 +7,10 @@ import pytest
 pytestmark = [pytest.mark.gpu]
 
 BUSY = """\
-import jax, jax.numpy as jnp, threading, torch, zipfile
+import jax, jax.numpy as jnp, threading, torch
 held = torch.ones(2**28, device="cuda")
-zipfile.kept = zipfile.ZipFile("results.zip", "w"); zipfile.kept.writestr("a", "b")
+open("helper.py", "w").write("import zipfile; kept = zipfile.ZipFile('results.zip', 'w'); kept.writestr('a', 'b')")
+import helper
 def work():
     while True: jnp.ones((512, 512)).sum().block_until_ready()
 jnp.ones(3).block_until_ready(); threading.Thread(target=work, daemon=True).start()

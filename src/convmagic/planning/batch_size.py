@@ -46,9 +46,11 @@ def measure(own: Program, other: Program, axis: BatchAxis, other_length: int) ->
         pairs += zip(op.outputs, twin.outputs, strict=False)
     for value, grown in pairs:
         if value.bytes and grown.bytes:
-            value.growth = math.log(grown.bytes / value.bytes, ratio)
+            value.growth = round(math.log(grown.bytes / value.bytes, ratio), 6)
         for extent, later in zip(_shape(value), _shape(grown), strict=False):
-            if later == extent * ratio:  # a part of the batch, such as a microbatch, must stay whole
+            if (
+                later * axis.length == extent * other_length
+            ):  # a part of the batch, such as a microbatch, must stay whole
                 multiple = math.lcm(multiple, axis.length // math.gcd(axis.length, extent))
     products = [op for op in ops if op.name in (CONV, DOT) and not op.backward]
     longer = any(

@@ -18,7 +18,7 @@ from convmagic.model.units import release
 from convmagic.planning import CallError, batch_axis, batch_size, devices, xla_plan
 from convmagic.planning.account import account
 from convmagic.planning.batch_size import Growth
-from convmagic.planning.need import Need, XlaPlan
+from convmagic.planning.need import UNCONFIRMED, Need, XlaPlan
 from convmagic.planning.picture import with_picture
 from convmagic.planning.subprograms import inner
 from convmagic.planning.tracing import Call, describe_error
@@ -27,8 +27,11 @@ from convmagic.planning.ways_out import WaysOut
 _WEIGHTS, _MOMENTS, _BATCH = "parameters and other state", "optimiser state", "batch"
 _NO_AXIS = "No batch axis that the work depends on was found. Name it with --batch NAME:AXIS."
 _SIDE_STEP = 32  # networks halve their input about five times
-_UNCONFIRMED = 1.15  # the account against XLA's plan for a GPU, at its lowest
-_XLA_SQUEEZES = 1.5
+# XLA can squeeze a batch of up to about 1.5 times the plain one into its pool. Its plan for one beyond that is the
+# least that it can reach. With large arrays their packing decides, and whether a squeezed batch runs is chance.
+_BEYOND_SQUEEZING = 1.6
+_LARGE_ARRAY = 0.04  # of the pool
+_SQUEEZED = "XLA fits it by making cheap values anew, which leaves little room for other arrays."
 
 
 class CallPlanner:
@@ -92,14 +95,19 @@ class CallPlanner:
             self._plan = with_picture(plan, need, groups)
             return need
 
-        need = settle(Need(account(program, unit.donated), on_gpu, _UNCONFIRMED), estimate=True)
+        need = settle(Need(account(program, unit.donated), on_gpu, UNCONFIRMED), estimate=True)
         show("Asking XLA to confirm the estimate…")
         asks_xla = self._platform == self._plan.platform  # a plan for the CPU is no guide to a GPU
         confirming = unit.start_planning(on_gpu) if asks_xla else None
-        growth, larger = self._growth(need, asks_xla) if available else (None, None)
-        if confirming:
-            need = settle(need.confirmed(confirming.result()), estimate=False)
-            show("Working out the batch…")
+        whole_pool = bool(on_gpu and available and not self._memory and devices.is_whole_pool(evidence, available))
+        growth, other = self._growth(need, asks_xla, whole_pool) if available else (None, None)
+        near = need = need.confirmed(confirming.result()) if confirming else need
+        if growth and other:
+            near = need.confirmed(other[1].result(), growth.at(other[0]))
+        if available and near.total() <= available < need.total():
+            need = near
+            self._note(_SQUEEZED)
+        settle(need, estimate=not confirming)
         if self._memory:
             sure = "XLA planned it for this machine's GPU, and another kind needs a few percent more or less."
             unsure = "With no GPU here, XLA cannot confirm it, and its plan may differ by about a fifth either way."
@@ -107,7 +115,6 @@ class CallPlanner:
         if available is None:
             return
         if growth:
-            near = need.confirmed(larger[1].result(), growth.at(larger[0])) if larger else need
             self._add_batch(growth, near, available)
         saving, donors = unit.donation(program)
         self._plan = replace(self._plan, donation_saving=saving * (saving > need.total() / 100))
@@ -116,8 +123,10 @@ class CallPlanner:
             ways = WaysOut(need, available, unit.donated, self._call.function, self._call.name, totals[_WEIGHTS])
             self._add_options(ways, evidence, growth, saving, donors)
 
-    def _growth(self, need: Need, asks_xla: bool) -> "tuple[Growth | None, tuple[int, Future[XlaPlan]] | None]":
-        """From one more trace, at about the size that should fit. If that is much larger, XLA plans it as well."""
+    def _growth(
+        self, need: Need, asks_xla: bool, whole_pool: bool
+    ) -> "tuple[Growth | None, tuple[int, Future[XlaPlan]] | None]":
+        """From one more trace, near the limit. XLA plans that as well, unless the call's own plan says as much."""
         axis, fixed = self._axis, need.account.fixed()
         if axis is None:
             self._note(_NO_AXIS)
@@ -126,15 +135,21 @@ class CallPlanner:
         names = tuple(self._call.leaves[at].name for at in axis.leaves)
         batch = Batch(names, axis.axis, examples, axis.devices)
         own = sum(self._call.leaves[at].bytes for at in axis.leaves)
-        times = int(((self._plan.available or 0) - fixed + own) / (need.total() - fixed + own + 1))
-        length = axis.length * max(min(times, batch_size.MOST // axis.length), 2)
-        try:
-            unit = xla_plan.find_unit(self._call.trace(axis.shapes(self._call.leaves, length)))
-        except Exception as error:
-            self._plan = replace(
-                self._plan,
-                batch=replace(batch, note=f"It cannot be planned at another size ({describe_error(error)})."),
-            )
+        available = self._plan.available or 0
+        times = (available - fixed + own) / (replace(need, scale=1).total() - fixed + own + 1)
+        array = max((life.value.bytes for life in need.account.lifetimes if not need.account.is_fixed(life)), default=0)
+        squeezed = whole_pool and 0 < array * times <= available * _LARGE_ARRAY
+        # A step may split its batch, most often in a power of two. It is sure to take twice its own.
+        step = math.lcm(math.gcd(axis.length, 8 * axis.shards), axis.shards)
+        aim = int(min(axis.length * times * (_BEYOND_SQUEEZING if squeezed else 1), batch_size.MOST)) // step * step
+        for length in dict.fromkeys([*[aim] * (aim > 0 and aim != axis.length), 2 * axis.length]):
+            try:
+                unit = xla_plan.find_unit(self._call.trace(axis.shapes(self._call.leaves, length)))
+                break
+            except Exception as error:
+                note = f"It cannot be planned at another size ({describe_error(error)})."
+        else:
+            self._plan = replace(self._plan, batch=replace(batch, note=note))
             return None, None
         growth = batch_size.measure(need.account.program, unit.program(), axis, length)
         if not growth.is_batch:
@@ -146,7 +161,8 @@ class CallPlanner:
             self._plan = replace(self._plan, batch=replace(batch, note=note))
             return None, None
         self._plan = replace(self._plan, batch=batch)
-        return growth, (length, unit.start_planning(need.on_gpu)) if asks_xla and times >= 2 else None
+        says_more = asks_xla and length >= aim and (squeezed or times >= 2)
+        return growth, (length, unit.start_planning(need.on_gpu, squeezed)) if says_more else None
 
     def _add_batch(self, growth: Growth, need: Need, available: int) -> None:
         batch, length = self._plan.batch, growth.largest(need, available)
@@ -187,8 +203,6 @@ class CallPlanner:
             ways.shrink(batch, growth, self._sides()) if batch and growth else None,
         )
         self._plan = replace(self._plan, options=options)
-        if ways.need.on_gpu and ways.available < ways.need.planned() < ways.available * _XLA_SQUEEZES:
-            self._note("This near the limit, XLA can sometimes squeeze a step in by itself. That cannot be counted on.")
 
     def _group(self, leaf: int) -> str:
         if self._axis and leaf in self._axis.leaves:

@@ -58,3 +58,11 @@ def room(evidence: Evidence, on_gpu: bool, resident: int) -> tuple[int, int | No
     # A program's temporaries are one block.
     piece = gpu.pool.largest_free if gpu.pool and memory.allocator.kind == "preallocated" else None
     return held, min(memory.room_beside(held), resident + piece) if piece else memory.room_beside(held)
+
+
+def is_whole_pool(evidence: Evidence, available: int) -> bool:
+    """XLA squeezes a program to fit the pool's limit, whatever else is in the pool."""
+    memory = gpu_memory(evidence, evidence.first_gpu)
+    return bool(
+        memory.allocator.kind in ("preallocated", "on-demand") and memory.cap and available >= memory.cap * 0.98
+    )

@@ -20,7 +20,7 @@ from convmagic.model.evidence import Evidence, Place
 from convmagic.model.units import release, size, sizes_apart
 from convmagic.planning import devices, program
 from convmagic.planning.account import account
-from convmagic.planning.need import CPU_OPTIONS, Need, XlaPlan, ask_xla
+from convmagic.planning.need import CPU_OPTIONS, UNCONFIRMED, Need, XlaPlan, ask_xla
 from convmagic.planning.protection import nnx_types
 from convmagic.planning.recomputing import recomputing
 from convmagic.probes import gpus, host
@@ -203,6 +203,8 @@ def _choose(
     need = Need(account(whole, donated), jax.default_backend() == "gpu")
     if need.total() * _SURELY_FITS <= budget:
         return None
+    if need.on_gpu and need.total() > budget:
+        need = replace(need, scale=UNCONFIRMED)  # which often saves a second compilation
     tried: dict[float, Need] = {}  # by their work, which tells the versions apart
     aim = 1.0
     for _ in range(2 * _MOST_COMPILATIONS):

@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 from convmagic.planning.account import Account, Size, own_size
 from convmagic.planning.program import CONV
 
-# The kernels never run, and how well they are optimised leaves the plan as it is. Near the pool's limit XLA would
-# recompute by itself, which hides what the program needs.
+# The kernels never run, and how well they are optimised leaves the plan as it is.
 _GPU_OPTIONS = {
     "xla_gpu_autotune_level": 0,
     "xla_backend_optimization_level": 0,
     "xla_gpu_disable_gpuasm_optimizations": True,
-    "xla_disable_hlo_passes": "rematerialization",
 }
+# Near its pool's limit XLA squeezes a program, by making cheap values anew. That hides what the program needs.
+_UNSQUEEZED = {"xla_disable_hlo_passes": "rematerialization"}
+UNCONFIRMED = 1.2  # what is allowed for XLA's temporaries against the account's, until XLA has been asked
 # Before JAX 0.8, that pass takes the barriers out too early, and the CPU then recomputes nothing.
 CPU_OPTIONS = {"xla_disable_hlo_passes": "cse_barrier_expander"}
 # A plan made without autotuning lacks cuDNN's workspace, and packs its buffers a little differently.
@@ -28,9 +29,10 @@ class XlaPlan(NamedTuple):
     temporary: int
 
 
-def ask_xla(lowered: Any, on_gpu: bool, cpu_options: dict[str, Any] | None = None) -> XlaPlan:
+def ask_xla(lowered: Any, on_gpu: bool, cpu_options: dict[str, Any] | None = None, squeezed: bool = False) -> XlaPlan:
     """Compiles without autotuning, so no GPU memory is taken."""
-    stats = lowered.compile(_GPU_OPTIONS if on_gpu else cpu_options or {}).memory_analysis()
+    options = _GPU_OPTIONS | ({} if squeezed else _UNSQUEEZED) if on_gpu else cpu_options or {}
+    stats = lowered.compile(options).memory_analysis()
     fixed = stats.argument_size_in_bytes + stats.output_size_in_bytes - stats.alias_size_in_bytes
     return XlaPlan(int(fixed), int(stats.temp_size_in_bytes))
 

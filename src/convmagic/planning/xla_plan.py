@@ -32,12 +32,12 @@ class Unit:
             return read(params["call_jaxpr"])
         return read(self.closed, devices.bytes_on_one_device(self.structs))
 
-    def start_planning(self, on_gpu: bool) -> "Future[XlaPlan]":
+    def start_planning(self, on_gpu: bool, squeezed: bool = False) -> "Future[XlaPlan]":
         """Lowers here and compiles in a thread, so that tracing goes on beside it and an interrupt is heard."""
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about unusable donations, which the real call will give
             lowered = _lower(self)
-        return in_thread(lambda: ask_xla(lowered, on_gpu))
+        return in_thread(lambda: ask_xla(lowered, on_gpu, squeezed=squeezed))
 
     def donation(self, whole: Program) -> tuple[int, list[int]]:
         """The bytes and the leaves of arguments that are not donated, although it returns arrays just like them."""

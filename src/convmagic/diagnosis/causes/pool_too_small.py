@@ -37,6 +37,10 @@ def diagnose(evidence: Evidence) -> Finding | None:
             f"JAX's pool of {stop} can only add separate pieces."
         )
     where = "The GPU and RAM have" if memory.ram else "The GPU may have" if unread else "The GPU has"
+    no_pool, less = (
+        [] if memory.ram else shared_fixes.no_pool(evidence),
+        shared_fixes.shrink(evidence, memory.need, room),
+    )
     return Finding(
         CAUSE,
         memory.doubt or f"{summary} {where} another {size(memory.reach - room)}.",
@@ -44,8 +48,7 @@ def diagnose(evidence: Evidence) -> Finding | None:
         (
             *larger,
             *shared_fixes.delete_arrays(evidence.holders, memory.past_stop),
-            *(shared_fixes.no_pool(evidence) if not memory.ram else ()),
-            *shared_fixes.shrink(evidence, memory.need, room),
+            *(less + no_pool if evidence.step else no_pool + less),  # recomputing costs less time than no pool
         ),
         alternatives=("gpu-contention",) if unread else (),
         how_to_tell="If a larger pool fails too, another process holds the rest." if unread else None,
