@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 import zipfile
+from importlib.metadata import version
 from pathlib import Path
 
 import nbformat
@@ -89,7 +90,15 @@ def test_the_documented_cure_drops_colabs_widget_state_and_keeps_the_card(clean_
 @pytest.mark.each_jax
 def test_the_tour_runs_to_its_end(clean_env):
     tour = nbformat.read(ROOT / "notebooks/tour.ipynb", as_version=4)
+    (fitting,) = (cell for cell in tour.cells if cell.cell_type == "code" and "convmagic.fit" in cell.source)
+    fitting.metadata.tags = ["raises-exception"]
     NotebookClient(tour).execute()
+    if version("jax").startswith("0.4."):
+        assert fitting.outputs[0].evalue.startswith(f"convmagic.fit cannot work with JAX {version('jax')}.")
+    else:
+        said = "".join(output.text for output in fitting.outputs)
+        before, after, difference = map(float, re.findall(r"\d+(?:e-\d+)?", said))
+        assert (after <= before / 2 + 1, difference < 1e-6) == (True, True)
     texts = [output.get("data", {}).get("text/plain", "") for cell in tour.cells for output in cell.get("outputs", [])]
     cards = [text for text in texts if text.startswith("convmagic: ")]
     assert [card.split()[1] for card in cards if "A recording" in card] == [
@@ -97,7 +106,7 @@ def test_the_tour_runs_to_its_end(clean_env):
         "gpu-contention",
         "out-of-memory",
     ]
-    assert cards[-1].startswith("convmagic: host-memory")
+    assert [card.split()[1] for card in cards[3:]] == ["out-of-memory", "host-memory"]
 
 
 @pytest.mark.each_jax

@@ -41,7 +41,7 @@ def command(*words, **options):
 
 def fix_ids():
     source = "".join(path.read_text() for path in Path(convmagic.__file__).parent.rglob("*.py"))
-    return set(re.findall(r'(?:Fix|pip_fix)\(\s*"([a-z0-9-]+)"', source))
+    return set(re.findall(r'(?:Fix|pip_fix|_option)\(\s*"([a-z0-9-]+)"', source))
 
 
 @pytest.mark.parametrize("name", REPORTS)

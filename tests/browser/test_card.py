@@ -171,6 +171,27 @@ def test_a_calls_convs_sort_and_a_bug_report_downloads(open_notebook):
     assert "jnp.ones((1, 64, 1, 1), jnp.int32)" in Path(download.value.path()).read_text()
 
 
+def test_a_step_that_does_not_fit_is_drawn_and_a_click_fits_it(open_notebook):
+    model = (
+        "import jax, jax.numpy as jnp\nfrom support import seams; seams.set_ram(10 * 2**20)\n"
+        "def loss(ws, x):\n    for w in ws: x = jnp.tanh(x @ w)\n    return x.sum()\n"
+        "original = step = jax.jit(jax.grad(loss))\nws, x = [jnp.eye(32)] * 30, jnp.ones((4096, 32))"
+    )
+    notebook = open_notebook("%load_ext convmagic", model, "%convcheck step(ws, x)", "print(step is original)")
+    notebook.run(0, 1, 2)
+    expect(notebook.card.get_by_role("img", name="The step's memory peaks at")).to_be_visible()
+    expect(notebook.card.get_by_role("row").filter(has_text="jnp.tanh(x @ w)").first).to_be_visible()
+    gallery.assert_readable(notebook.page, {"cm-picture", "cm-limit", "cm-amounts"})
+    notebook.button("Recompute activations").click()
+    expect(notebook.status).to_contain_text("step = convmagic.fit(step)")
+    notebook.run(3)
+    expect(notebook.output(3)).to_contain_text("False")
+    notebook.button("Undo").click()
+    expect(notebook.status).to_contain_text("step is the step that you defined")
+    notebook.run(3)
+    expect(notebook.output(3)).to_contain_text("True")
+
+
 def test_after_a_death_the_next_load_cures_it_in_place(open_notebook):
     start = "from support import fake_gpu; fake_gpu.start_jax_that_dies(last_words=False, trial=False)"
     notebook = open_notebook("%load_ext convmagic", start, fake_gpu.training_cell(batch=2))

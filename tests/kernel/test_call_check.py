@@ -28,9 +28,7 @@ step = jax.jit(update, static_argnames="train", donate_argnums=0)
 @pytest.fixture(scope="module")
 def shared_kernel(tmp_path_factory):
     flags = "--xla_force_host_platform_device_count=2"
-    kernel = Kernel(
-        tmp_path_factory.mktemp("calls"), JAX_PLATFORMS="cpu", JAX_DISABLE_MOST_OPTIMIZATIONS="1", XLA_FLAGS=flags
-    )
+    kernel = Kernel(tmp_path_factory.mktemp("calls"), JAX_PLATFORMS="cpu", XLA_FLAGS=flags)
     kernel.ok(BASE)
     yield kernel
     kernel.close()
@@ -414,7 +412,8 @@ def options(report):
 
 def test_convs_that_do_not_grow_with_the_batch_rule_out_a_suggestion(kernel):
     kernel.ok(
-        "@jax.jit\ndef gan(d, g, real):\n    fake = conv(jax.random.normal(jax.random.PRNGKey(0), (32, 64, 64, 3)), g)\n"
+        "@jax.jit\ndef gan(d, g, real):\n"
+        "    fake = conv(jax.random.normal(jax.random.PRNGKey(0), (32, 64, 64, 3)), g)\n"
         "    return jax.grad(lambda d: jnp.tanh(conv(real, d)).mean() - jnp.tanh(conv(fake, d)).mean())(d)"
     )
     batch = check(kernel, "--batch images gan(params['a'], S((1, 1, 3, 3), 'f4'), images)")["plan"]["batch"]
@@ -468,6 +467,40 @@ def test_a_scans_stacks_are_counted_and_the_fix_rebinds_the_step_until_it_is_und
     assert "Nothing changed" in kernel.ok("%convcheck --fix recompute").stream("stdout")
     kernel.ok("%convcheck --undo")
     assert kernel.value("scanned is original")
+
+
+SPREAD = """\
+import convmagic, warnings
+from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
+mesh = Mesh(jax.devices(), "b")
+rows, everywhere = NamedSharding(mesh, P("b")), NamedSharding(mesh, P())
+ws = [np.random.default_rng(i).normal(0, 0.2, (32, 32)).astype("f4") for i in range(24)]
+x = jax.device_put(np.random.default_rng(0).normal(size=(4096, 32)).astype("f4"), rows)
+gradient = jax.grad(lambda ws, x: (block(x, ws) ** 2).mean(), (0, 1))
+def on_one_device(step):
+    s = step.lower(ws, x).compile().memory_analysis()
+    return s.argument_size_in_bytes + s.output_size_in_bytes + s.temp_size_in_bytes
+"""
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        "jax.jit(gradient)",
+        "jax.jit(gradient, in_shardings=(everywhere, rows), out_shardings=everywhere)",
+        "jax.jit(jax.shard_map(gradient, mesh=mesh, in_specs=(P(), P('b')), out_specs=(P(), P('b'))))",
+    ],
+    ids=["sharded arguments", "declared shardings", "shard_map"],
+)
+def test_a_fitted_step_keeps_its_shardings_and_meets_the_budget_on_each_device(kernel, step):
+    if kernel.value("jax.__version_info__") < (0, 7):
+        pytest.skip("fit needs a newer JAX")
+    kernel.ok(f"{DEEP}{SPREAD}spread = {step}\nbudget = on_one_device(spread) * 0.6")
+    kernel.ok("fitted = convmagic.fit(spread, int(budget))")
+    cell = kernel.ok("pair = [jax.tree.leaves(f(ws, x)) for f in (fitted, spread)]")
+    assert (cell.stream("stderr"), kernel.value("on_one_device(fitted) <= budget")) == ("", True)
+    same = "a.sharding.is_equivalent_to(b.sharding, 2) and np.allclose(a, b, 1e-4, 1e-5 * abs(b).max())"
+    assert kernel.value(f"all({same} for a, b in zip(*pair))")
 
 
 def test_a_step_that_accumulates_is_told_how_many_parts_to_take_instead(kernel):
@@ -539,7 +572,8 @@ def test_the_real_call_does_not_get_the_checks_trace(kernel):
 
 def test_a_tracer_is_taken_out_of_wherever_the_calls_code_can_put_it(kernel):
     kernel.ok(
-        "class Rng: key = 0\nclass Box: value = 0\n_state, boxes, keyed, count = 0, [Box() for _ in range(300)], {Box(): 1}, 0\n"
+        "class Rng: key = 0\nclass Box: value = 0\n"
+        "_state, boxes, keyed, count = 0, [Box() for _ in range(300)], {Box(): 1}, 0\n"
         "def leaky(x, w, cache=[]):\n    global _state, count\n    Rng.key = _state = leaky.last = y = conv(x, w)\n"
         "    cache.append(y); count += 1\n    for box in (*boxes, *keyed): box.value = y"
     )
@@ -558,7 +592,8 @@ def test_other_threads_and_earlier_records_keep_their_output(kernel):
         "    print('from the body')\n    return conv(x, w)"
     )
     cell = kernel.ok(
-        "os.write(2, b'W1225 18:48:33.665177 857 a.cc:5] an earlier record\\n'); threading.Thread(target=talk).start()\n"
+        "os.write(2, b'W1225 18:48:33.665177 857 a.cc:5] an earlier record\\n')\n"
+        "threading.Thread(target=talk).start()\n"
         "%convcheck waiting(images, params['a'])\nlogging.getLogger('mine').warning('logged')"
     )
     assert cell.stream("stdout") == "from a thread\nlogged\n"

@@ -117,6 +117,21 @@ def test_after_a_real_failure_one_click_shows_the_plan_and_another_fits_the_step
     assert kernel.value("train is original")
 
 
+def test_a_step_that_is_no_variable_gets_the_lines_that_fit_it_and_a_fitted_one_does_not(kernel):
+    kernel.ok(DEEP + "def train(w, x): return deep(w, x)\nclass Trainer: step = jax.jit(train)")
+    failing = (
+        "Trainer.step(jax.numpy.ones((1, 1, 4, 4)), jax.numpy.ones((1, 2, 2, 4)))\n"
+        "raise fake_gpu.xla_error('RESOURCE_EXHAUSTED: Out of memory while trying to allocate 320GiB.')"
+    )
+    cell = kernel.run(failing)
+    fix = kernel.report()["fixes"][0]
+    assert (fix["id"], "train = convmagic.fit(train)" in fix["lines"]) == ("recompute", True)
+    assert "Recomputing may make it fit" in cell.cards[0]
+    assert "yours to do" in kernel.ok("%convcheck --fix recompute").stream("stdout")
+    kernel.run("import convmagic; Trainer.step = convmagic.fit(jax.jit(train))\n" + failing)
+    assert [fix["id"] for fix in kernel.report()["fixes"]] == ["shrink"]
+
+
 def test_the_search_for_tiny_examples_stops_at_its_bound(kernel):
     kernel.ok(DEEP)
     kernel.ok("%convcheck deep(w, S((64, 2, 2, 4), 'f4'))")

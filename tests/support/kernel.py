@@ -33,6 +33,8 @@ def kernel_env(folder, **changes):
     env = {k: v for k, v in os.environ.items() if not k.startswith(("PYTEST_", "XLA_", "JAX_"))}
     path = os.pathsep.join(filter(None, [str(TESTS), env.get("PYTHONPATH")]))
     (folder / "tmp").mkdir(exist_ok=True)
+    if changes.get("JAX_PLATFORMS") == "cpu":  # where no test measures speed, and compiling takes most of the time
+        env["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
     return env | {"IPYTHONDIR": str(folder / "ipython"), "TMPDIR": str(folder / "tmp"), "PYTHONPATH": path} | changes
 
 
@@ -114,7 +116,8 @@ class Kernel:
         return cell
 
     def run(self, code, seconds=120):
-        return self.finish(self.start(code), seconds)
+        # Else an older ipykernel may abort the next request too, if that comes at once.
+        return self.finish(self.start(code, stop_on_error=False), seconds)
 
     def ok(self, code, seconds=120):
         cell = self.run(code, seconds)

@@ -13,9 +13,17 @@ from jax import lax
 import convmagic
 from convmagic.planning import fitting
 
-pytestmark = pytest.mark.skipif(not fitting.is_supported(), reason="see test_fit_support.py")
+pytestmark = pytest.mark.skipif(not fitting.is_supported(), reason="the tour's test holds the error of an old JAX")
 WIDTH, ROWS = 16, 2048
 KEY = np.array([0, 7], "u4")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_compilation():
+    """Machine code is left unoptimised, which changes no plan."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
 
 
 def numbers(*shape, seed=0):
@@ -236,7 +244,7 @@ def random_layer(rng, w):
 
 @pytest.mark.filterwarnings("ignore:convmagic.fit cannot bring")
 @pytest.mark.filterwarnings("error:convmagic.fit cannot transform")
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.soak) for seed in range(4, 12))])
 def test_random_programs_give_the_same_numbers(seed):
     def forward(weights, x, key):
         rng, earlier = random.Random(seed), [x]

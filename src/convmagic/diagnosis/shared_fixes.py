@@ -194,10 +194,12 @@ def shrink(evidence: Evidence, need: int | None = None, available: int | None = 
     if evidence.plan and evidence.plan.options:
         return [_priced(option, evidence) for option in evidence.plan.options]
     fixes = []
-    if evidence.step and not evidence.plan:
-        change = f"{evidence.step} keeps fewer activations, and makes the others again during the backward pass."
+    if evidence.training and not evidence.plan:
+        step = FitStep(evidence.training)
+        change = f"{step.name} keeps fewer activations, and makes the others again during the backward pass."
         cost = "Up to about a third more time for a step. The results stay the same."
-        fixes.append(Fix("recompute", "Recompute activations", change, cost, FitStep(evidence.step)))
+        action = step if evidence.step else ShowCode(f"{step.lines}  # where you have jitted it")
+        fixes.append(Fix("recompute", "Recompute activations", change, cost, action))
         if evidence.call:
             change = "Also prices the other ways out. It traces the call, which runs its Python but no computation."
             fixes.append(Fix("plan", "Show what fills the memory", change, action=PlanCall(evidence.call)))
@@ -253,4 +255,4 @@ def outlook(evidence: Evidence) -> str:
     """The end of a sentence that says that the job is too big."""
     if evidence.plan and evidence.plan.options:
         return " Recomputing makes it fit." * any(o.id == "recompute" and o.fits for o in evidence.plan.options)
-    return " Recomputing may make it fit." if evidence.step else " No setting can make it fit."
+    return " Recomputing may make it fit." if evidence.training else " No setting can make it fit."

@@ -85,7 +85,8 @@ class Evidence:
     trial: Trial | None = None
     plan: Plan | None = None
     call: str | None = None  # the failed call, as %convcheck would take it
-    step: str | None = None  # the variable that holds its jitted step, if that takes a gradient and can be fitted
+    training: str | None = None  # the failed step's name, if it keeps activations for a gradient
+    step: str | None = None  # the variable that holds the jitted step, if convmagic can fit it
     gaps: tuple[str, ...] = ()  # what could not be read, and what follows from that
     read_since: tuple[str, ...] = ()  # after a crash, the variables that the new kernel has read already
 

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
+from typing import NamedTuple
 
 import jax
 
@@ -31,7 +32,14 @@ _SIDE_STEP = 32  # networks halve their input about five times
 # least that it can reach. With large arrays their packing decides, and whether a squeezed batch runs is chance.
 _BEYOND_SQUEEZING = 1.6
 _LARGE_ARRAY = 0.04  # of the pool
+_SQUEEZING_AIM = 0.95  # of the pool. XLA stops there, and what it leaves is for its own packing to overshoot into.
 _SQUEEZED = "XLA fits it by making cheap values anew, which leaves little room for other arrays."
+
+
+class _OtherSize(NamedTuple):
+    length: int
+    squeezed: bool
+    plan: "Future[XlaPlan]"
 
 
 class CallPlanner:
@@ -103,7 +111,10 @@ class CallPlanner:
         growth, other = self._growth(need, asks_xla, whole_pool) if available else (None, None)
         near = need = need.confirmed(confirming.result()) if confirming else need
         if growth and other:
-            near = need.confirmed(other[1].result(), growth.at(other[0]))
+            plan = other.plan.result()
+            if other.squeezed:
+                plan = plan._replace(temporary=round(sum(plan) / _SQUEEZING_AIM) - plan.fixed)
+            near = need.confirmed(plan, growth.at(other.length))
         if available and near.total() <= available < need.total():
             need = near
             self._note(_SQUEEZED)
@@ -123,9 +134,7 @@ class CallPlanner:
             ways = WaysOut(need, available, unit.donated, self._call.function, self._call.name, totals[_WEIGHTS])
             self._add_options(ways, evidence, growth, saving, donors)
 
-    def _growth(
-        self, need: Need, asks_xla: bool, whole_pool: bool
-    ) -> "tuple[Growth | None, tuple[int, Future[XlaPlan]] | None]":
+    def _growth(self, need: Need, asks_xla: bool, whole_pool: bool) -> tuple[Growth | None, _OtherSize | None]:
         """From one more trace, near the limit. XLA plans that as well, unless the call's own plan says as much."""
         axis, fixed = self._axis, need.account.fixed()
         if axis is None:
@@ -162,7 +171,7 @@ class CallPlanner:
             return None, None
         self._plan = replace(self._plan, batch=batch)
         says_more = asks_xla and length >= aim and (squeezed or times >= 2)
-        return growth, (length, unit.start_planning(need.on_gpu, squeezed)) if says_more else None
+        return growth, _OtherSize(length, squeezed, unit.start_planning(need.on_gpu, squeezed)) if says_more else None
 
     def _add_batch(self, growth: Growth, need: Need, available: int) -> None:
         batch, length = self._plan.batch, growth.largest(need, available)

@@ -8,11 +8,8 @@ from convmagic.planning.account import Account, Size, own_size
 from convmagic.planning.program import CONV
 
 # The kernels never run, and how well they are optimised leaves the plan as it is.
-_GPU_OPTIONS = {
-    "xla_gpu_autotune_level": 0,
-    "xla_backend_optimization_level": 0,
-    "xla_gpu_disable_gpuasm_optimizations": True,
-}
+_UNOPTIMISED = {"xla_backend_optimization_level": 0}
+_GPU_OPTIONS = {"xla_gpu_autotune_level": 0, "xla_gpu_disable_gpuasm_optimizations": True}
 # Near its pool's limit XLA squeezes a program, by making cheap values anew. That hides what the program needs.
 _UNSQUEEZED = {"xla_disable_hlo_passes": "rematerialization"}
 UNCONFIRMED = 1.2  # what is allowed for XLA's temporaries against the account's, until XLA has been asked
@@ -32,7 +29,7 @@ class XlaPlan(NamedTuple):
 def ask_xla(lowered: Any, on_gpu: bool, cpu_options: dict[str, Any] | None = None, squeezed: bool = False) -> XlaPlan:
     """Compiles without autotuning, so no GPU memory is taken."""
     options = _GPU_OPTIONS | ({} if squeezed else _UNSQUEEZED) if on_gpu else cpu_options or {}
-    stats = lowered.compile(options).memory_analysis()
+    stats = lowered.compile(_UNOPTIMISED | options).memory_analysis()
     fixed = stats.argument_size_in_bytes + stats.output_size_in_bytes - stats.alias_size_in_bytes
     return XlaPlan(int(fixed), int(stats.temp_size_in_bytes))
 

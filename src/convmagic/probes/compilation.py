@@ -17,7 +17,7 @@ class Compilation:
     text: str  # empty if it has no conv
     gpu: int | None
     may_use_cudnn: bool
-    has_gradient: bool
+    keeps_activations: bool  # it takes a gradient, and convmagic.fit has not had it
 
 
 # JAX forgets a function that was jitted inline as soon as it has been called, before its failure surfaces.
@@ -26,7 +26,8 @@ recent: deque[Compilation] = deque(maxlen=16)
 
 def begin() -> Compilation:
     """Raises if JAX's private parts are not as expected."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+    fitted = any(frame.f_globals.get("__name__") == "convmagic.planning.fitting" for frame in frames)
     call = next(frame for frame in frames if frame.f_code.co_name == "_cached_compilation").f_locals
     module = call["computation"]
     text = module_text(module)
@@ -36,7 +37,7 @@ def begin() -> Compilation:
         text=text if "hlo.convolution" in text else "",
         gpu=gpu_ordinal(call["backend"], call["da"]),
         may_use_cudnn=any(word in text for word in ("hlo.convolution", "hlo.dot", "hlo.custom_call", "hlo.composite")),
-        has_gradient="transpose(jvp" in text,
+        keeps_activations="transpose(jvp" in text and not fitted,
     )
     recent.append(compilation)
     return compilation

@@ -61,8 +61,8 @@ def at_failure(
     wanted = evidence.signal(HostFull if evidence.on_host else PoolFull)
     request = wanted.size if wanted else None
     evidence = _with_program(evidence, link, request)
-    if in_jax and wanted and (step := attempt(_training_step, shell, evidence.call, link)):
-        evidence = replace(evidence, step=step, call=attempt(cells.call_of, step, link))
+    if in_jax and wanted:
+        evidence = attempt(_with_training_step, evidence, shell, link) or evidence
     convs = [replace(conv, stack=attempt(cells.user_places, conv.stack) or ()) for conv in evidence.convs]
 
     device = None if evidence.on_host or evidence.gpu is None else evidence.gpu.ordinal
@@ -155,15 +155,16 @@ def _with_program(evidence: Evidence, link: BaseException, request: int | None) 
     return replace(evidence, convs=convs, program_bytes=found.allocates, program_arguments=found.arguments)
 
 
-def _training_step(shell: Any, call: str | None, link: BaseException) -> str | None:
-    """The variable whose program failed, if that takes a gradient. JAX's errors can surface after the call."""
-    named = re.search(r"executable_name='([^']*)'", str(link))
-    for compiled in reversed(list(compilation.recent)):
-        if compiled.has_gradient and (not named or program.same_name(compiled.name, named[1])):
-            names = [
-                n for n in steps.compiled_as(compiled.name, shell.user_ns) if steps.can_be_fitted(shell.user_ns[n])
-            ]
-            called = [name for name in names if (call or "").startswith(f"{name}(") or Cells(shell).call_of(name, link)]
-            if len(chosen := called or (names if named else [])) == 1:
-                return chosen[0]
-    return None
+def _with_training_step(evidence: Evidence, shell: Any, link: BaseException) -> Evidence:
+    """Adds the failed program, if recomputing could help it. JAX's errors can surface after the call."""
+    named, cells = re.search(r"executable_name='([^']*)'", str(link)), Cells(shell)
+    newest_first = [c for c in reversed(list(compilation.recent)) if not named or program.same_name(c.name, named[1])]
+    for compiled in (c for c in newest_first if c.keeps_activations):
+        names = [n for n in steps.compiled_as(compiled.name, shell.user_ns) if steps.can_be_fitted(shell.user_ns[n])]
+        called = [name for name in names if (evidence.call or "").startswith(f"{name}(") or cells.call_of(name, link)]
+        if len(chosen := called or (names if named else [])) == 1:
+            return replace(evidence, training=chosen[0], step=chosen[0], call=attempt(cells.call_of, chosen[0], link))
+    if newest_first and newest_first[0].keeps_activations:
+        name = re.sub(r"^p?jit.|\)$", "", newest_first[0].name)
+        return replace(evidence, training=name if name.isidentifier() and "lambda" not in name else "step")
+    return evidence
