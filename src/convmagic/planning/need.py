@@ -4,6 +4,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import jax
+
 from convmagic.planning.account import Account, Size, own_size
 from convmagic.planning.program import CONV
 
@@ -11,7 +13,8 @@ from convmagic.planning.program import CONV
 _UNOPTIMISED = {"xla_backend_optimization_level": 0}
 _GPU_OPTIONS = {"xla_gpu_autotune_level": 0, "xla_gpu_disable_gpuasm_optimizations": True}
 # Near its pool's limit XLA squeezes a program, by making cheap values anew. That hides what the program needs.
-_UNSQUEEZED = {"xla_disable_hlo_passes": "rematerialization"}
+# An older JAX may refuse the option.
+_UNSQUEEZED = {"xla_disable_hlo_passes": "rematerialization"} if jax.__version_info__ >= (0, 7) else {}
 UNCONFIRMED = 1.2  # what is allowed for XLA's temporaries against the account's, until XLA has been asked
 # Before JAX 0.8, that pass takes the barriers out too early, and the CPU then recomputes nothing.
 CPU_OPTIONS = {"xla_disable_hlo_passes": "cse_barrier_expander"}

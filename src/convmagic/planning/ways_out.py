@@ -14,6 +14,7 @@ from convmagic.planning.batch_size import Growth
 from convmagic.planning.need import Need
 from convmagic.planning.program import CONV, DOT, Role, Value
 from convmagic.planning.recomputing import recomputing
+from convmagic.probes.references import package_of
 from convmagic.probes.steps import inner_jit
 
 _WORTH_OFFERING = 0.95  # of the present need
@@ -62,7 +63,7 @@ class WaysOut:
     def donate(self, saving: int, positions: tuple[int, ...]) -> Option | None:
         if not positions:
             return None
-        library, found = str(type(self.step).__module__).partition(".")[0], inner_jit(self.step)
+        library, found = package_of(type(self.step)), inner_jit(self.step)
         info = getattr(found[1], "_jit_info", None) if found and library != "equinox" else None
         static = "".join(
             f", {key}={value!r}" for key in ("static_argnums", "static_argnames") if (value := getattr(info, key, ()))

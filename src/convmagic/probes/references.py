@@ -38,7 +38,11 @@ def referents(value: Any, most: int) -> list[Any]:
     return list(itertools.islice(value if type(value) in (list, tuple) else gc.get_referents(value), most))
 
 
+def package_of(kind: type) -> str:
+    """Empty for a type of no module, as an extension's may be."""
+    return str(getattr(kind, "__module__", None) or "").partition(".")[0]
+
+
 def is_opaque(kind: type, packages: Collection[str] = ()) -> bool:
-    """Whether it belongs to the shell, to one of `packages`, or, as an extension's type may, to no module."""
-    module = getattr(kind, "__module__", None)
-    return module is None or (package := str(module).partition(".")[0]) in SHELL_PACKAGES or package in packages
+    """Whether it belongs to the shell, to one of `packages`, or to none."""
+    return not (package := package_of(kind)) or package in SHELL_PACKAGES or package in packages

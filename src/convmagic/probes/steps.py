@@ -3,15 +3,17 @@
 import re
 from typing import Any
 
+from convmagic.probes.references import package_of
+
 FITTED = "_convmagic_fitted"
-_WRAPPERS = ("flax.", "equinox.")
+_WRAPPERS = ("flax", "equinox")
 
 
 def inner_jit(step: Any) -> tuple[str | None, Any] | None:
     """The `jax.jit` that a step is or wraps, after the name of the attribute that holds it."""
     if _is_jit(step):
         return None, step
-    held = getattr(step, "__dict__", {}) if str(type(step).__module__).startswith(_WRAPPERS) else {}
+    held = getattr(step, "__dict__", {}) if package_of(type(step)) in _WRAPPERS else {}
     return next(((name, value) for name, value in held.items() if _is_jit(value)), None)
 
 
