@@ -226,6 +226,7 @@ def test_a_generator_that_cannot_be_put_back_is_named(kernel):
         ("open('saved.npy', 'wb').write(np.asarray(new['a']))", "changes a file"),
         ("np.save('saved.npy', new['a'])", "changes a file"),
         ("__import__('os').remove('saved.npy')", "changes a file"),
+        ("__import__('os').makedirs('run/1')", "changes a file"),
         ("__import__('bz2').open('saved.npy', 'wb')", "changes a file"),
         ("pool.submit(np.save, 'saved.npy', new['a'])", "another thread"),
         ("print(f'{new[\"a\"].sum():.3f}')", "reads a value"),
@@ -352,6 +353,7 @@ def test_equinox(kernel):
     assert {conv["layer"] for conv in report["convs"]} == {"net.layers[0]", "net.layers[2]"}
     assert (report["status"], report["plan"]["batch"]["size"]) == ("ok", 8)
     assert report["plan"]["batch"]["largest"] > 8
+    assert "net.layers[0]" in [row["name"] for row in report["plan"]["peak"]]
 
 
 def test_the_batch_axis_can_be_named(kernel):
@@ -417,7 +419,7 @@ def test_convs_that_do_not_grow_with_the_batch_rule_out_a_suggestion(kernel):
         "    return jax.grad(lambda d: jnp.tanh(conv(real, d)).mean() - jnp.tanh(conv(fake, d)).mean())(d)"
     )
     batch = check(kernel, "--batch images gan(params['a'], S((1, 1, 3, 3), 'f4'), images)")["plan"]["batch"]
-    assert (batch["largest"], "stay at a batch of 32 when images grows" in batch["note"]) == (None, True)
+    assert (batch["largest"], "stayed at a batch of 32 when images grew" in batch["note"]) == (None, True)
 
 
 def test_weights_that_feed_the_first_conv_are_no_batch_and_names_are_taken_as_they_are(kernel):
@@ -548,6 +550,87 @@ def test_the_line_that_donates_runs_in_the_steps_own_library(kernel, jit):
     assert kernel.value("w.is_deleted()")
 
 
+def test_the_line_that_donates_keeps_an_earlier_donation_and_reaches_keywords_and_attributes(kernel):
+    kernel.ok(
+        "ram(14)\nclass Holder: pass\nholder, w = Holder(), S((1024, 1024), 'f4')\n"
+        "holder.step = jax.jit(lambda a, b, x, c: (a + (x @ a).sum(), b + 1, c + 1), donate_argnums=0)"
+    )
+    call = "holder.step(w, w, S((2, 1024), 'f4'), c=w)"
+    option = options(check(kernel, call))["donate"]
+    kernel.ok(option["code"])
+    assert [check(kernel, call)["plan"]["need"], option["need"]] == pytest.approx([12 * 2**20] * 2, rel=0.01)
+
+
+def test_a_wrapper_is_not_rebound_and_its_jitted_step_is_named_instead(kernel):
+    kernel.ok(DEEP + "def wrapper(ws, x, train=True): return scanned(ws, x) if train else None")
+    found = options(check(kernel, "wrapper(ws, x, train=True)"))
+    if kernel.value("jax.__version_info__") >= (0, 7):
+        assert found["recompute"]["code"].endswith("convmagic.fit(scanned_loss)  # where you have jitted it")
+    assert not any("wrapper" in (option["code"] or "") for option in found.values())
+
+
+def test_a_call_of_two_jits_needs_what_both_need(kernel):
+    kernel.ok(
+        "backbone, head = jax.jit(conv), jax.jit(lambda p, h: jnp.sort(h @ p).sum())\n"
+        "def both(w, p, x): return head(p, backbone(x, w))\nwide = S((32, 4096), 'f4')"
+    )
+    plain, jitted = (check(kernel, f"{f}(params['a'], wide, images)")["plan"] for f in ("both", "jax.jit(both)"))
+    assert plain["need"] == jitted["need"] > 2**31
+    assert "not one jitted step" in plain["caveats"][0]
+
+
+def test_a_product_counts_although_the_cpus_plan_may_leave_it_out(kernel):
+    kernel.ok("attention = jax.jit(lambda h: jax.nn.softmax(h @ h.mT) @ h)")
+    assert check(kernel, "attention(S((4, 8192, 8), 'f4'))")["plan"]["need"] >= 2**30
+
+
+def test_the_suggestion_passes_its_own_check_when_the_weights_dwarf_the_checked_batch(kernel):
+    kernel.ok(
+        f"{DEEP}ram(3072)\nws = [S((4096, 4096), 'f4')] * 8\n@functools.partial(jax.jit, donate_argnums=(0, 1))\n"
+        "def heavy(ws, ms, x):\n    gradient = jax.grad(lambda ws: block(x, ws).sum())(ws)\n"
+        "    ms = jax.tree.map(lambda m, g: 0.9 * m + g, ms, gradient)\n"
+        "    return jax.tree.map(jnp.subtract, ws, ms), ms"
+    )
+
+    def at(size):
+        return check(kernel, f"heavy(ws, ws, S(({size}, 4096), 'f4'))")
+
+    largest = at(8)["plan"]["batch"]["largest"]
+    assert (at(largest)["status"], at(largest * 5 // 4)["status"]) == ("ok", "problem")
+
+
+@pytest.mark.parametrize(
+    ("body", "shapes", "found"),
+    [
+        ("jnp.tanh(x @ w) * other", "(24, 10, 32), (10, 32)", (24, 0)),
+        ("lax.scan(lambda h, row: (jnp.tanh(h @ w + row), None), x[0], x)[0] * other", "(50, 24, 32), (32,)", (24, 1)),
+        (
+            "lax.scan(lambda h, row: (h @ w + row, None), x[:, 0], x.swapaxes(0, 1))[0]",
+            "(32, 9, 32), ()",
+            (32, 0),
+        ),
+    ],
+    ids=["a mask comes last", "time comes first", "as wide as the batch is long"],
+)
+def test_with_no_conv_the_batch_is_the_length_that_the_products_have(kernel, body, shapes, found):
+    kernel.ok(
+        f"rnn = jax.jit(jax.grad(lambda w, x, other: ({body}).sum()))\n"
+        f"w, x, other = (S(shape, 'f4') for shape in [(32, 32), {shapes}])"
+    )
+    batch = check(kernel, "rnn(w, x, other)")["plan"]["batch"]
+    assert ((batch["size"], batch["axis"]), batch["names"], batch["largest"] > 100) == (found, ["x"], True)
+
+
+def test_microbatches_change_a_contrastive_loss_and_a_scan_over_whole_steps_has_none(kernel):
+    kernel.ok(
+        "ram(30)\ncontrast = jax.grad(lambda w, x: jax.nn.logsumexp((x @ w) @ (x @ w).T, 1).sum())\n"
+        "epoch = lambda w, xs: lax.scan(lambda w, x: (w - contrast(w, x), None), w, xs)[0]\nw = S((8, 8), 'f4')"
+    )
+    cost = options(check(kernel, "jax.jit(contrast)(w, S((4096, 8), 'f4'))"))["accumulate"]["cost"]
+    assert "compares the examples" in cost
+    assert list(options(check(kernel, "jax.jit(epoch)(w, S((4, 4096, 8), 'f4'))")))[:1] == ["shrink"]
+
+
 def test_another_gpu_is_planned_for_without_one_and_a_script_gets_the_same_report(kernel):
     kernel.ok("many = S((8192, 64, 64, 3), 'f4'), S((8192, 10), 'f4')")
     small, large = (check(kernel, f"--memory {size} step(params, *many)") for size in ("8GiB", "80 GiB"))
@@ -583,6 +666,20 @@ def test_a_tracer_is_taken_out_of_wherever_the_calls_code_can_put_it(kernel):
     assert notes == ["Tracing ran the call's Python, and count changed meanwhile."]
 
 
+def test_what_the_call_moves_on_is_named_and_a_data_set_hides_no_tracer(kernel):
+    kernel.ok(
+        "class Runner:\n    def step(self, x, w):\n        self.nested['a']['last'] = conv(x, w) * next(numbers)\n"
+        "        self.stats['n'].append(np.random.rand() + rng.random())\n"
+        "runner, numbers, rng, idle = Runner(), iter([1.0] * 9), np.random.default_rng(), iter([1])\n"
+        "runner.data = [{'x': [n]} for n in range(100_000)]\n"
+        "runner.nested, runner.stats = {'a': {'last': 0}}, {'n': []}"
+    )
+    (note,) = check(kernel, "runner.step(images, params['a'])")["notes"]
+    assert set(re.search("and (.*) changed", note)[1].split(", ")) == {"runner", "numbers", "rng", "np.random"}
+    assert kernel.value("runner.nested") == {"a": {"last": 0}}
+    kernel.ok("del runner")
+
+
 def test_other_threads_and_earlier_records_keep_their_output(kernel):
     kernel.ok(
         "import logging, os, sys, threading\nturn, done = threading.Semaphore(0), threading.Semaphore(0)\n"
@@ -603,7 +700,7 @@ def test_other_threads_and_earlier_records_keep_their_output(kernel):
 def test_variables_that_the_call_does_not_name_are_not_read(kernel):
     kernel.ok(
         "class Watched(list):\n    reads = 0\n    def __iter__(self): Watched.reads += 1; return super().__iter__()\n"
-        "data, memory_footprint = Watched([1]), conv"
+        "data, memory_footprint = Watched([1]), lambda x, w: conv(x, w) * len(np.ones(1).data)"
     )
     check(kernel, "memory_footprint(images, params['a'])")
     assert kernel.value("Watched.reads") == 0

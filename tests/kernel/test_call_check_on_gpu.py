@@ -132,6 +132,23 @@ def test_a_step_that_is_no_variable_gets_the_lines_that_fit_it_and_a_fitted_one_
     assert [fix["id"] for fix in kernel.report()["fixes"]] == ["shrink"]
 
 
+def test_the_lines_for_bfloat16_work_with_flaxs_batch_norm(kernel):
+    model = (
+        "class Net(nn.Module):\n    @nn.compact\n    def __call__(self, x):\n"
+        "        for _ in range(4): x = nn.relu(BatchNorm(False)(Dense(512)(x)))\n        return x.astype('f4').sum()\n"
+        "state, x = jax.eval_shape(Net().init, jax.random.key(0), S((1, 512), 'f4')), S((2**24, 512), 'f4')\n"
+        "train = jax.jit(jax.grad(lambda state, x: Net().apply(state, x, mutable='batch_stats')[0]))\n"
+        "%convcheck train(state, x)"
+    )
+    kernel.ok("jax.devices(); from flax import linen as nn; from flax.linen import BatchNorm, Dense")
+    kernel.ok(model)
+    (lines,) = (fix["lines"] for fix in kernel.report()["fixes"] if fix["id"] == "bfloat16")
+    kernel.ok(f"{lines}\n{model}")
+    assert "512] = dot_general" in (traced := kernel.value("str(train.trace(state, x).jaxpr)"))
+    assert "f32[16777216,512] = dot_general" not in traced
+    assert "bfloat16" not in [fix["id"] for fix in kernel.report()["fixes"]]
+
+
 def test_the_search_for_tiny_examples_stops_at_its_bound(kernel):
     kernel.ok(DEEP)
     kernel.ok("%convcheck deep(w, S((64, 2, 2, 4), 'f4'))")

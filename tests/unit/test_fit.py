@@ -1,5 +1,7 @@
 """convmagic.fit gives the same numbers in less memory."""
 
+import copy
+import dataclasses
 import functools
 import random
 import warnings
@@ -106,14 +108,14 @@ def test_callbacks_and_prints_happen_once_and_random_numbers_stay(capsys):
                 x *= jax.pure_callback(lambda: calls.append(1) or np.float32(2), jax.ShapeDtypeStruct((), "f4"))
         return (x**2).mean()
 
-    step = jax.jit(jax.grad(noisy))
-    expected = step(WEIGHTS, X, jax.random.key(1))
+    step, weights = jax.jit(jax.grad(noisy)), WEIGHTS[:8]
+    expected = step(weights, X, jax.random.key(1))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         fitted = convmagic.fit(step, 1024)
-        assert_same(fitted(WEIGHTS, X, jax.random.key(1)), expected)
+        assert_same(fitted(weights, X, jax.random.key(1)), expected)
     jax.effects_barrier()
-    assert "optimization_barrier" in fitted.lower(WEIGHTS, X, jax.random.key(1)).as_text()
+    assert "optimization_barrier" in fitted.lower(weights, X, jax.random.key(1)).as_text()
     assert (calls, capsys.readouterr().out) == ([1, 1], "layer 2\n" * 2)
 
 
@@ -143,7 +145,7 @@ def test_a_budget_out_of_reach_says_the_least_and_what_else_to_change():
     with pytest.warns(RuntimeWarning, match="takes no gradient"):
         convmagic.fit(jax.jit(loss), "10KiB")(WEIGHTS, X)
     looped = jax.jit(lambda w, x: lax.while_loop(lambda w: w[0][0, 0] > 9, lambda w: step(w, x), w))
-    with pytest.warns(RuntimeWarning, match="inside while"):
+    with pytest.warns(RuntimeWarning, match="kept by a while_loop"):
         convmagic.fit(looped, "10KiB")(WEIGHTS, X)
 
 
@@ -162,6 +164,84 @@ def test_a_plain_function_and_a_partial():
     assert_same(convmagic.fit(step, budget)(WEIGHTS, X, 2.0, "g"), expected)
     partial = functools.partial(jax.jit(step, static_argnames="name"), name="g")
     assert_same(convmagic.fit(partial, budget)(WEIGHTS, X, 2.0), expected)
+
+
+def test_a_plain_function_keeps_what_is_no_array_and_follows_a_changed_setting():
+    import equinox as eqx
+
+    @dataclasses.dataclass
+    class Settings:
+        rate: float
+
+        def step(self, net, x, dtype):
+            gradient = eqx.filter_grad(lambda net: (jax.vmap(net[0])(x) ** 2).sum())(net)
+            return net, jax.tree.map(lambda g: (self.rate * g).astype(dtype), gradient), "done"
+
+        fitted = convmagic.fit(step, "1GiB")
+
+    settings, net = Settings(0.1), (eqx.nn.MLP(WIDTH, WIDTH, WIDTH, 2, key=KEY), eqx.nn.Dropout(0.5))
+    for settings.rate in (0.1, 0.2):
+        ours, theirs = (step(net, X, jnp.float32) for step in (settings.fitted, settings.step))
+        assert (bool(eqx.tree_equal(ours[0], net)), ours[2]) == (True, "done")
+        assert_same(ours[1], theirs[1])
+
+
+def test_a_plain_function_donates_what_its_jit_donates():
+    update = jax.jit(lambda w, x: jax.tree.map(jnp.subtract, w, jax.grad(loss)(w, x)), donate_argnums=0)
+    weights, x = jax.device_put((WEIGHTS, X))
+    budget = planned(update, weights, x) // 2
+    fitted = convmagic.fit(lambda w, x: update(w, x), budget)
+    assert planned(fitted, weights, x) <= budget
+    assert_same(fitted(weights, x), update(WEIGHTS, X))
+    assert (weights[0].is_deleted(), x.is_deleted()) == (True, False)
+
+
+@pytest.mark.parametrize("read", [lambda value: value, float], ids=["stores", "reads on the host"])
+def test_a_function_that_cannot_be_jitted_goes_on_training_and_says_so_once(read):
+    class Trainer:
+        weights, gradient = WEIGHTS[:2], staticmethod(jax.jit(jax.value_and_grad(loss)))
+
+        def step(self, x):
+            value, gradient = self.gradient(self.weights, x)
+            self.weights = jax.tree.map(jnp.subtract, self.weights, gradient)
+            return read(value)
+
+    plain, fitted = Trainer().step, convmagic.fit(Trainer().step, 1024)
+    with pytest.warns(RuntimeWarning, match="runs as it is.*jitted step inside") as said:
+        assert [fitted(X) for _ in range(3)] == [plain(X) for _ in range(3)]
+    assert len(said) == 1
+
+
+def test_debugging_and_copying_work_as_with_the_step_itself():
+    def branching(weights, batch):
+        return jax.grad(loss)(weights, batch["x"]) if batch["x"][0, 0] else None
+
+    fitted = convmagic.fit(jax.jit(branching), 1024)
+    with pytest.raises(jax.errors.TracerBoolConversionError, match=r"function branching (.|\n)*batch\['x'\]"):
+        fitted(WEIGHTS[:2], {"x": X})
+    with jax.disable_jit():
+        assert_same(copy.deepcopy(fitted)(WEIGHTS[:2], {"x": X}), branching(WEIGHTS[:2], {"x": X}))
+
+
+def test_a_print_in_a_scanned_layer_comes_once_and_the_rest_is_recomputed(capsys):
+    def block(x, weights):
+        jax.debug.print("a layer of {}", (x == x).all())
+        return functools.reduce(lambda x, w: jax.nn.gelu(x @ w), weights, x), None
+
+    step = jax.jit(jax.grad(lambda weights, x: (lax.scan(block, x, weights)[0] ** 2).sum()))
+    stacked = np.stack(WEIGHTS).reshape(6, 4, WIDTH, WIDTH)
+    assert_same(halved(step, stacked, X)(stacked, X), step(stacked, X))
+    jax.effects_barrier()
+    assert capsys.readouterr().out == "a layer of True\n" * 12
+
+
+@pytest.mark.filterwarnings("error:convmagic.fit")
+def test_under_a_map_whose_axis_it_uses():
+    step = jax.jit(lambda w, x: lax.pmean(jax.grad(loss)(w, x), "b"))
+    fitted = convmagic.fit(step, planned(jax.jit(jax.grad(loss)), WEIGHTS, X) * 2 // 3)
+    ours, theirs = (jax.jit(jax.vmap(f, (None, 0), axis_name="b")) for f in (fitted, step))
+    assert products(ours, WEIGHTS, X[None]) > products(theirs, WEIGHTS, X[None])
+    assert_same(ours(WEIGHTS, X[None]), theirs(WEIGHTS, X[None]))
 
 
 def test_a_custom_rule_survives_a_further_gradient():

@@ -198,7 +198,7 @@ def shrink(evidence: Evidence, need: int | None = None, available: int | None = 
         step = FitStep(evidence.training)
         change = f"{step.name} keeps fewer activations, and makes the others again during the backward pass."
         cost = "Up to about a third more time for a step. The results stay the same."
-        action = step if evidence.step else ShowCode(f"{step.lines}  # where you have jitted it")
+        action = step if evidence.step else ShowCode(step.where_it_is_made)
         fixes.append(Fix("recompute", "Recompute activations", change, cost, action))
         if evidence.call:
             change = "Also prices the other ways out. It traces the call, which runs its Python but no computation."

@@ -44,6 +44,11 @@ class FitStep:
     def lines(self) -> str:
         return f"import convmagic\n{self.name} = convmagic.fit({self.name})"
 
+    @property
+    def where_it_is_made(self) -> str:
+        """For a step that is no variable of the notebook."""
+        return f"{self.lines}  # where you have jitted it"
+
 
 @dataclass(frozen=True)
 class PlanCall:

@@ -86,7 +86,7 @@ class GpuMemory:
     @property
     def largest_pool(self) -> int:
         """The most that a pool could hold beside everything else now on the GPU."""
-        return self.reach - LEAST_ROOM
+        return max(self.reach - LEAST_ROOM, 0)
 
     @property
     def comfortable_pool(self) -> int:

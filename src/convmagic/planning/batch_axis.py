@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from convmagic.planning import CallError
+from convmagic.planning.program import DOT, read
 from convmagic.planning.subprograms import inner
 from convmagic.planning.tracing import Leaf, Trace
 
@@ -75,7 +76,7 @@ def infer(leaves: Sequence[Leaf], trace: Trace, pmap: int | None) -> BatchAxis |
 
 
 def _by_shape(leaves: Sequence[Leaf], trace: Trace, weights: set[str], pmap: int | None) -> BatchAxis | None:
-    """With no conv to follow, it is the last argument whose arrays all have one length, and any other like it."""
+    """With no conv to follow, it is the length that most matrix products have, among the arguments of one length."""
     arguments: dict[str, list[int]] = {}
     for i, leaf in enumerate(leaves):
         if leaf.struct.shape and leaf.argument not in weights and not _is_key(leaf, 0):
@@ -88,8 +89,20 @@ def _by_shape(leaves: Sequence[Leaf], trace: Trace, weights: set[str], pmap: int
     ]
     if not (data := data or even[-1:]):
         return None
-    shape = leaves[data[-1][0]].struct.shape
-    axis = int(shape[0] == pmap and len(shape) > 1)
+    forward = list(read(trace.jaxpr).forward_ops())
+    products = [op.outputs[0] for op in forward if op.name == DOT]
+    scanned = {op.equation.params["length"] for op in forward if op.name == "scan"}
+
+    def presence(length: int) -> tuple[int, ...]:
+        return tuple(sum(v.bytes for v in products if length in v.aval.shape[:stop]) for stop in (None, 1))
+
+    def axis_of(shape: tuple[int, ...]) -> int:
+        is_looped = len(shape) > 1 and shape[0] in scanned and presence(shape[1]) > presence(shape[0])
+        return int(is_looped or (shape[0] == pmap and len(shape) > 1))
+
+    shapes = [leaves[found[0]].struct.shape for found in reversed(data)]
+    shape = max(shapes, key=lambda shape: presence(shape[axis_of(shape)]))
+    axis = axis_of(shape)
     chosen = [i for found in data for i in found if leaves[i].struct.shape[: axis + 1] == shape[: axis + 1]]
     return _axis(leaves, chosen, axis, pmap)
 

@@ -25,11 +25,19 @@ class Growth:
     def at(self, length: float) -> Size:
         return lambda value: value.bytes * (length / self.length) ** value.growth
 
-    def largest(self, need: Need, available: int) -> int:
-        """0 if even the smallest does not fit."""
+    def largest(self, need: Need, available: int, confirmed: int = MOST) -> int:
+        """0 if even the smallest does not fit. `confirmed` is the length at which XLA gave the need its scale.
+
+        XLA's plan does not say which temporaries grow, so beyond that length all are taken to.
+        """
+        fixed = {life.value for life in need.account.lifetimes if need.account.is_fixed(life)}
+
+        def total(length: int) -> int:
+            there, known, times = self.at(length), self.at(min(length, confirmed)), max(length / confirmed, 1)
+            return need.total(lambda v: there(v) if v in fixed else max(there(v), known(v) * times))
+
         lengths = range(self.multiple, MOST + 1, self.multiple)
-        count = bisect.bisect_right(lengths, available * _OWN_CHECK, key=lambda n: need.total(self.at(n)))
-        return max(count * self.multiple, self.length if need.total() <= available else 0)
+        return bisect.bisect_right(lengths, available * _OWN_CHECK, key=total) * self.multiple
 
 
 def measure(own: Program, other: Program, axis: BatchAxis, other_length: int) -> Growth:
@@ -52,7 +60,7 @@ def measure(own: Program, other: Program, axis: BatchAxis, other_length: int) ->
                 later * axis.length == extent * other_length
             ):  # a part of the batch, such as a microbatch, must stay whole
                 multiple = math.lcm(multiple, axis.length // math.gcd(axis.length, extent))
-    products = [op for op in ops if op.name in (CONV, DOT) and not op.backward]
+    products = [op for op in own.forward_ops() if ops and op.name in (CONV, DOT)]
     longer = any(
         op.equation.params.get("length") != twin.equation.params.get("length")
         for op, twin in zip(ops, others, strict=True)

@@ -2,6 +2,7 @@
 
 import math
 import re
+import warnings
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -24,6 +25,8 @@ from convmagic.planning.picture import with_picture
 from convmagic.planning.subprograms import inner
 from convmagic.planning.tracing import Call, describe_error
 from convmagic.planning.ways_out import WaysOut
+from convmagic.probes import steps
+from convmagic.probes.attempts import attempt
 
 _WEIGHTS, _MOMENTS, _BATCH = "parameters and other state", "optimiser state", "batch"
 _NO_AXIS = "No batch axis that the work depends on was found. Name it with --batch NAME:AXIS."
@@ -31,6 +34,7 @@ _SIDE_STEP = 32  # networks halve their input about five times
 # XLA can squeeze a batch of up to about 1.5 times the plain one into its pool. Its plan for one beyond that is the
 # least that it can reach. With large arrays their packing decides, and whether a squeezed batch runs is chance.
 _BEYOND_SQUEEZING = 1.6
+_NEAR = 1.5  # a plan for a batch within this factor of the limit stands for the limit
 _LARGE_ARRAY = 0.04  # of the pool
 _SQUEEZING_AIM = 0.95  # of the pool. XLA stops there, and what it leaves is for its own packing to overshoot into.
 _SQUEEZED = "XLA fits it by making cheap values anew, which leaves little room for other arrays."
@@ -86,6 +90,7 @@ class CallPlanner:
         program = unit.program()
         given = {value: at for value, at in zip(program.inputs, unit.leaves, strict=True) if at is not None}
         groups = dict.fromkeys(program.outputs, "results") | {value: self._group(at) for value, at in given.items()}
+        paths = {value: self._call.leaves[at].name for value, at in given.items()}
         totals = Counter[str]()
         for value in given:
             totals[groups[value]] += value.bytes
@@ -93,14 +98,14 @@ class CallPlanner:
         held, available = devices.room(evidence, on_gpu, resident)
         shares = tuple(Share(name, totals[name]) for name in (_WEIGHTS, _MOMENTS, _BATCH) if totals[name])
         self._plan = replace(self._plan, held=held, available=available, shares=shares)
-        if not unit.is_step:
+        if unit.name is None:
             self._note("The call is not one jitted step. It is planned as one, and may need more.")
         if not on_gpu:
             self._note("This is a plan for the CPU, against RAM. It says nothing certain about a GPU.")
 
         def settle(need: Need, estimate: bool) -> Need:
             plan = replace(self._plan, need=need.total(), planned=need.planned(), estimate=estimate)
-            self._plan = with_picture(plan, need, groups)
+            self._plan = with_picture(plan, need, groups, paths)
             return need
 
         need = settle(Need(account(program, unit.donated), on_gpu, UNCONFIRMED), estimate=True)
@@ -115,7 +120,7 @@ class CallPlanner:
             if other.squeezed:
                 plan = plan._replace(temporary=round(sum(plan) / _SQUEEZING_AIM) - plan.fixed)
             near = need.confirmed(plan, growth.at(other.length))
-        if available and near.total() <= available < need.total():
+        if other and other.squeezed and available and near.total() <= available < need.total():
             need = near
             self._note(_SQUEEZED)
         settle(need, estimate=not confirming)
@@ -126,38 +131,41 @@ class CallPlanner:
         if available is None:
             return
         if growth:
-            self._add_batch(growth, near, available)
-        saving, donors = unit.donation(program)
+            confirmed = other.length if other else growth.length if confirming else batch_size.MOST
+            own = growth.length * (need.total() <= available)
+            self._add_batch(growth, near, max(growth.largest(near, available, confirmed), own))
+        saving, donors = unit.donation(program, self._axis.leaves if self._axis and growth else ())
         self._plan = replace(self._plan, donation_saving=saving * (saving > need.total() / 100))
         if need.total() > available:
             show("Pricing the ways out…")
-            ways = WaysOut(need, available, unit.donated, self._call.function, self._call.name, totals[_WEIGHTS])
+            ways = WaysOut(need, available, unit, self._call, totals[_WEIGHTS], bool(totals[_MOMENTS]))
             self._add_options(ways, evidence, growth, saving, donors)
 
     def _growth(self, need: Need, asks_xla: bool, whole_pool: bool) -> tuple[Growth | None, _OtherSize | None]:
-        """From one more trace, near the limit. XLA plans that as well, unless the call's own plan says as much."""
+        """From a trace near the limit. XLA plans that as well, unless the call's own plan says as much."""
         axis, fixed = self._axis, need.account.fixed()
         if axis is None:
             self._note(_NO_AXIS)
             return None, None
-        examples = axis.length * axis.devices // axis.shards
         names = tuple(self._call.leaves[at].name for at in axis.leaves)
-        batch = Batch(names, axis.axis, examples, axis.devices)
-        own = sum(self._call.leaves[at].bytes for at in axis.leaves)
-        available = self._plan.available or 0
-        times = (available - fixed + own) / (replace(need, scale=1).total() - fixed + own + 1)
+        batch = Batch(names, axis.axis, axis.length * axis.devices // axis.shards, axis.devices)
+        available, plain = self._plan.available or 0, replace(need, scale=1)
         array = max((life.value.bytes for life in need.account.lifetimes if not need.account.is_fixed(life)), default=0)
-        squeezed = whole_pool and 0 < array * times <= available * _LARGE_ARRAY
-        # A step may split its batch, most often in a power of two. It is sure to take twice its own.
-        step = math.lcm(math.gcd(axis.length, 8 * axis.shards), axis.shards)
-        aim = int(min(axis.length * times * (_BEYOND_SQUEEZING if squeezed else 1), batch_size.MOST)) // step * step
-        for length in dict.fromkeys([*[aim] * (aim > 0 and aim != axis.length), 2 * axis.length]):
-            try:
-                unit = xla_plan.find_unit(self._call.trace(axis.shapes(self._call.leaves, length)))
-                break
-            except Exception as error:
-                note = f"It cannot be planned at another size ({describe_error(error)})."
-        else:
+
+        def aim_for(times: float) -> tuple[int, bool]:
+            squeezed = whole_pool and 0 < array * times <= available * _LARGE_ARRAY
+            # A step may split its batch, most often in a power of two.
+            step = math.lcm(math.gcd(axis.length, 8 * axis.shards), axis.shards)
+            length = min(axis.length * times * (_BEYOND_SQUEEZING if squeezed else 1), batch_size.MOST)
+            return max(int(length) // step, 1) * step, squeezed
+
+        own = sum(self._call.leaves[at].bytes for at in axis.leaves)
+        times = (available - fixed + own) / (plain.total() - fixed + own + 1)  # if all temporaries grow
+        aim, squeezed = aim_for(times)
+        try:
+            length, unit = self._traced_near(axis, aim)
+        except Exception as error:
+            note = f"It cannot be planned at another size ({describe_error(error)})."
             self._plan = replace(self._plan, batch=replace(batch, note=note))
             return None, None
         growth = batch_size.measure(need.account.program, unit.program(), axis, length)
@@ -165,22 +173,40 @@ class CallPlanner:
             self._note(_NO_AXIS)
             return None, None
         if growth.staying:
-            note = f"{growth.staying} convs or products stay at a batch of {axis.length:,} when {', '.join(names)} "
-            note += "grows, so no size can be suggested. Take their size from that argument."
+            note = f"{growth.staying} of its convs and products stayed at a batch of {axis.length:,} when "
+            note += f"{', '.join(names)} grew, so no size can be suggested. Take their size from that argument."
             self._plan = replace(self._plan, batch=replace(batch, note=note))
             return None, None
         self._plan = replace(self._plan, batch=batch)
-        says_more = asks_xla and length >= aim and (squeezed or times >= 2)
+        reach = growth.largest(plain, available) / axis.length
+        # The first guess is far off if most temporaries are the weights' gradients.
+        if asks_xla and not times / _NEAR < reach < times * _NEAR:
+            times, (aim, squeezed) = reach, aim_for(reach)
+            if aim not in (length, axis.length):
+                length, unit = attempt(self._traced_near, axis, aim) or (length, unit)
+        says_more = asks_xla and length == aim and (squeezed or not 1 / 2 < times < 2)
         return growth, _OtherSize(length, squeezed, unit.start_planning(need.on_gpu, squeezed)) if says_more else None
 
-    def _add_batch(self, growth: Growth, need: Need, available: int) -> None:
-        batch, length = self._plan.batch, growth.largest(need, available)
+    def _traced_near(self, axis: batch_axis.BatchAxis, aim: int) -> tuple[int, xla_plan.Unit]:
+        """At that length if the step takes it. It is sure to take twice its own."""
+
+        def at(length: int) -> tuple[int, xla_plan.Unit]:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "convmagic.fit")  # about a size that nobody asked for
+                return length, xla_plan.find_unit(self._call.trace(axis.shapes(self._call.leaves, length)))
+
+        return (attempt(at, aim) if aim not in (axis.length, 2 * axis.length) else None) or at(2 * axis.length)
+
+    def _add_batch(self, growth: Growth, need: Need, length: int) -> None:
+        batch, available = self._plan.batch, self._plan.available or 0
         assert batch is not None
         each, image, note = batch.size // growth.length, None, None
         if length + growth.multiple > batch_size.MOST:
             note = "The search stops there; more may fit."
         elif growth.multiple * each > batch.devices:
             note = f"The call takes multiples of {growth.multiple * each:,}{'' if length else ', and none fits'}."
+        elif length and steps.is_fitted(self._call.function):
+            note = "That is with what the step recomputes now. At a larger batch it recomputes more, if it can."
         elif not length and not (image := self._largest_image(growth, need, available)):
             note = "It does not fit with one small example either: the rest of its arguments are too big."
         self._plan = replace(self._plan, batch=replace(batch, largest=length * each, largest_image=image, note=note))
@@ -201,12 +227,12 @@ class CallPlanner:
     def _add_options(
         self, ways: WaysOut, evidence: Evidence, growth: Growth | None, saving: int, donors: list[int]
     ) -> None:
-        batch, gpu, names = self._plan.batch, evidence.first_gpu, list(self._call.args)
-        arguments = {self._call.leaves[at].argument for at in donors if self._group(at) != _BATCH}
+        batch, gpu = self._plan.batch, evidence.first_gpu
+        arguments = {self._call.leaves[at].argument for at in donors}
         has_bfloat16 = ways.need.on_gpu and gpu and release(gpu.capability) >= (8, 0)
         options = ways.ranked(
-            ways.donate(saving, tuple(at for at, name in enumerate(names) if name in arguments)),
-            ways.recompute(),
+            ways.donate(saving, arguments),
+            ways.recompute(self._plan.imagined),
             ways.accumulate(batch, growth) if batch and growth else None,
             ways.bfloat16() if has_bfloat16 else None,
             ways.shrink(batch, growth, self._sides()) if batch and growth else None,

@@ -26,11 +26,10 @@ def bytes_on_one_device(arguments: Iterable[Any]) -> Callable[[Any], int]:
             by_length[shape[0]] = shape[0] // part[0]
 
     def size(aval: Any) -> int:
-        shape = getattr(aval, "shape", ())
-        parts = by_shape.get(shape) or next(
-            (n for length, n in by_length.items() if shape and shape[0] % length == 0), 1
-        )
-        return whole_bytes(aval) // parts
+        shape: tuple[int, ...] = getattr(aval, "shape", ())
+        stacked = shape[1] if len(shape) > 2 else None  # a scan puts its own axis first
+        split = (n for length, n in by_length.items() if shape and (shape[0] % length == 0 or stacked == length))
+        return whole_bytes(aval) // (by_shape.get(shape) or next(split, 1))
 
     return size
 

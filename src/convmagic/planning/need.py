@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 
 from convmagic.planning.account import Account, Size, own_size
-from convmagic.planning.program import CONV
+from convmagic.planning.program import CONV, DOT
 
 # The kernels never run, and how well they are optimised leaves the plan as it is.
 _UNOPTIMISED = {"xla_backend_optimization_level": 0}
@@ -17,7 +17,7 @@ _GPU_OPTIONS = {"xla_gpu_autotune_level": 0, "xla_gpu_disable_gpuasm_optimizatio
 _UNSQUEEZED = {"xla_disable_hlo_passes": "rematerialization"} if jax.__version_info__ >= (0, 7) else {}
 UNCONFIRMED = 1.2  # what is allowed for XLA's temporaries against the account's, until XLA has been asked
 # Before JAX 0.8, that pass takes the barriers out too early, and the CPU then recomputes nothing.
-CPU_OPTIONS = {"xla_disable_hlo_passes": "cse_barrier_expander"}
+CPU_OPTIONS = {"xla_disable_hlo_passes": "cse_barrier_expander"} if jax.__version_info__ < (0, 8) else {}
 # A plan made without autotuning lacks cuDNN's workspace, and packs its buffers a little differently.
 _WORKSPACE = 0.5  # of the largest conv's tensors
 _PACKING = 1.02
@@ -49,6 +49,10 @@ class Need:
     def confirmed(self, plan: XlaPlan, size: Size = own_size) -> "Need":
         fixed = self.account.fixed(size)
         temporary = self.account.peak_with(size) - fixed
+        if not self.on_gpu:  # the CPU's libraries make a product in memory of their own, which no plan shows
+            made = (life for life in self.account.lifetimes if not self.account.is_fixed(life))
+            products = (size(life.value) for life in made if life.makers[-1].name in (CONV, DOT))
+            plan = plan._replace(temporary=max(plan.temporary, int(max(products, default=0))))
         if not temporary:
             return replace(self, extra=sum(plan) - fixed)
         return replace(self, scale=plan.temporary / temporary, extra=plan.fixed - fixed)

@@ -59,6 +59,7 @@ def outside_untouched(namespace: dict[str, Any]) -> Iterator[None]:
             for table, name in openers:
                 guard(table, name, stop(_FILE, _overwrites))
             guard(os, "open", stop(_FILE, lambda path, flags, *args, **kwargs: bool(flags & os.O_TRUNC)))
+            guard(os, "mkdir", stop(_FILE, lambda path, *args, **kwargs: not os.path.exists(path)))
             for name in _CHANGERS:
                 guard(os, name, stop(_FILE))
             for owner, name in _STARTERS:

@@ -1,5 +1,6 @@
 """A step's memory as it goes on, and what is alive at its peak."""
 
+import re
 from collections import Counter
 from dataclasses import replace
 
@@ -9,23 +10,24 @@ from convmagic.logs import op_names
 from convmagic.model.evidence import Place, Plan, Shape, Share
 from convmagic.planning.account import Lifetime
 from convmagic.planning.need import Need
-from convmagic.planning.program import Op, Value, scan_parts
+from convmagic.planning.program import CONV, DOT, Op, Program, Value, scan_parts
 
 _POINTS = 120
 _MOST_ROWS = 12
 _MOST_ACTIVATIONS = 5
 
 
-def with_picture(plan: Plan, need: Need, arguments: dict[Value, str]) -> Plan:
-    """`arguments` gives the group that each of the inputs and results counts in."""
+def with_picture(plan: Plan, need: Need, arguments: dict[Value, str], paths: dict[Value, str]) -> Plan:
+    """`arguments` gives the group that each of the inputs and results counts in, and `paths` each input's name."""
     books, planned = need.account, need.planned()
     curve, fixed = books.curve(), books.fixed()
-    top = int(curve.argmax())
+    top, by_weights = int(curve.argmax()), _layers_by_weights(books.program, paths)
     # XLA's plan has no rows. What it needs beyond the account gets one; if it needs less, each temporary shrinks.
     sizes: Counter[tuple[str, Place | None]] = Counter()
     layers: Counter[str] = Counter()
     for life in (life for life in books.lifetimes if life.start <= top <= life.end):
-        name, size = _name(life, arguments), int(life.value.bytes * (1 if books.is_fixed(life) else min(need.scale, 1)))
+        name = _name(life, arguments, by_weights)
+        size = int(life.value.bytes * (1 if books.is_fixed(life) else min(need.scale, 1)))
         sizes[name, None if books.is_fixed(life) else _source(life.makers[-1])] += size
         layers[name] += size * (not books.is_fixed(life))
     rows = [
@@ -53,13 +55,29 @@ def with_picture(plan: Plan, need: Need, arguments: dict[Value, str]) -> Plan:
     )
 
 
-def _name(life: Lifetime, arguments: dict[Value, str]) -> str:
+def _layers_by_weights(program: Program, paths: dict[Value, str]) -> dict[Value, str]:
+    """NNX and Equinox leave no names in a trace, so a value is called after the weights that it last met."""
+    named = {value: re.subn(r"\.(?:kernel|weight)$", "", path) for value, path in paths.items()}
+    weights = {value: name for value, (name, is_weight) in named.items() if is_weight}
+    layers: dict[Value, str] = {}
+    for op in program.ops:
+        if len(op.inputs) == 1 and op.inputs[0] in weights:  # cast or transposed
+            weights |= dict.fromkeys(op.outputs, weights[op.inputs[0]])
+        known = weights if op.name in (CONV, DOT) else layers
+        if name := next((known[value] for value in reversed(op.inputs) if value in known), None):
+            layers |= dict.fromkeys(op.outputs, name)
+    return layers
+
+
+def _name(life: Lifetime, arguments: dict[Value, str], by_weights: dict[Value, str]) -> str:
     if not life.makers:
         return arguments.get(life.value, "arrays that the step closes over")
     if life.value in arguments:
         return arguments[life.value]
     op, aval = life.makers[-1], life.value.aval
     layer = op_names.layer("/".join(str(maker.scope) for maker in life.makers) + "/")
+    if not layer or "eqx." in layer:  # Equinox names only the layer's class
+        layer = by_weights.get(life.value, layer)
     name = layer or f"{op.name} {Shape.of(aval.dtype.name, aval.shape)}"
     if op.name == "scan" and op.outputs.index(life.value) >= scan_parts(op)[1]:
         return f"{name}, stacked for {op.equation.params['length']} steps"

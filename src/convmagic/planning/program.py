@@ -84,6 +84,13 @@ class Program:
             for body in op.bodies:
                 yield from body.every_op()
 
+    def forward_ops(self) -> Iterator[Op]:
+        """A body's operations do not know that they are part of a backward one."""
+        for op in (op for op in self.ops if not op.backward):
+            yield op
+            for body in op.bodies:
+                yield from body.forward_ops()
+
     def pruned(self) -> "Program":
         needed, ops = set(self.outputs), []
         for op in reversed(self.ops):
@@ -203,7 +210,7 @@ def run(program: Program, *arguments: Any) -> list[Any]:
 def _apply(op: Op, operands: list[Any]) -> Sequence[Any]:
     primitive, params = op.equation.primitive, op.equation.params
     if op.name == BARRIER:
-        return list(jax.lax.optimization_barrier(operands))
+        return _behind_barriers(operands)
     if not op.rebuilt:
         binding = primitive.get_bind_params(params)
         functions, params = binding if isinstance(binding, tuple) else ((), binding)
@@ -232,6 +239,14 @@ def _apply(op: Op, operands: list[Any]) -> Sequence[Any]:
         for side in ("in_shardings", "out_shardings")
     }
     return list(jax.jit(body, **sides)(*operands))
+
+
+def _behind_barriers(operands: list[Any]) -> list[Any]:
+    """Inside a `shard_map`, one barrier cannot hold values that vary among the devices beside those that do not."""
+    kinds = [getattr(jax.typeof(operand), "vma", None) for operand in operands]
+    groups = {kind: [x for x, own in zip(operands, kinds, strict=True) if own == kind] for kind in kinds}
+    passed = {kind: iter(jax.lax.optimization_barrier(group)) for kind, group in groups.items()}
+    return [next(passed[kind]) for kind in kinds]
 
 
 def can_rebuild(op: Op) -> bool:

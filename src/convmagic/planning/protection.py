@@ -5,6 +5,7 @@ a tracer, and a Flax NNX model that the function reaches through a closure would
 """
 
 import contextlib
+import dis
 import itertools
 import re
 import sys
@@ -12,10 +13,12 @@ import time
 import types
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from convmagic.model.convs import Place
+from convmagic.planning import streams
 from convmagic.probes import references
 
 _LONGEST_COPY = 1_000_000
@@ -25,30 +28,50 @@ _SEARCH_TIME = 0.1
 # Their objects hold none of the user's training state, and lead to a great many others.
 _LIBRARIES = ("threading", "jax", "jaxlib", "numpy", "pandas", "matplotlib", "torch", "tensorflow")
 
-Restore = Callable[[], Iterable[Any]]  # returns what changed without getting a tracer: names, or objects
+_PUT_BACK = object()
+Restore = Callable[[], Iterable[Any]]  # returns _PUT_BACK, or what changed without getting a tracer: names, or objects
+
+
+@dataclass
+class Changes:
+    names: dict[str, None] = field(default_factory=dict)  # of what changed without getting a tracer
+    put_back: bool = False
 
 
 @contextlib.contextmanager
-def state_kept(namespace: dict[str, Any], roots: Iterable[Any], changed: dict[str, None]) -> Iterator[None]:
+def state_kept(namespace: dict[str, Any], roots: Iterable[Any], changes: Changes) -> Iterator[None]:
     """Looks only at what the function and its arguments, `roots`, can reach.
 
-    Whatever got a tracer is put back. Any other change may be another thread's, so it is only named in `changed`.
+    Whatever got a tracer is put back. Any other change may be another thread's, so it is only named.
     """
-    reached = list(references.reachable(roots, _children, {id(namespace)}, _MOST_OBJECTS))
+    owners: dict[int, Any] = {}
+
+    def children(value: Any) -> list[Any]:
+        found = list(_children(value))
+        for child in found:
+            owners.setdefault(id(child), value)
+        return found
+
+    roots = list(roots)
+    owners |= dict.fromkeys(map(id, roots))
+    reached = list(references.reachable(roots, children, {id(namespace)}, _MOST_OBJECTS))
     functions = [value for value in reached if type(value) is types.FunctionType and _is_users_code(value)]
     assigned = {name for function in functions for name in _names(function.__code__)}
     tables = {id(table): table for table in (namespace, *(function.__globals__ for function in functions))}
     restores = [_variables_kept(table, table.__setitem__, table.pop, assigned) for table in tables.values()]
-    kinds = nnx_types()
+    kinds, shared = nnx_types(), streams.shared()
     restores += (way for value in reached for way in _ways_back(value, issubclass(type(value), kinds), assigned))
+    restores += (streams.watch(value) for value in (*reached, *shared.values()) if streams.is_stream(value))
     try:
         yield
     finally:
-        names = {id(value): name for name, value in _variables(namespace).items()}
-        names |= {id(_attributes(value)): name for name, value in _variables(namespace).items() if _attributes(value)}
+        names = {id(value): name for name, value in (_variables(namespace) | shared).items()}
         for item in [item for restore in restores for item in restore()]:
-            if name := item if isinstance(item, str) else names.get(id(item)):
-                changed[name] = None
+            changes.put_back |= item is _PUT_BACK
+            while item is not None and not isinstance(item, str):
+                item = names.get(id(item)) or owners.get(id(item))
+            if item:
+                changes.names[item] = None
 
 
 def names_with_tracers(namespace: dict[str, Any]) -> list[str]:
@@ -67,7 +90,7 @@ def _children(value: Any) -> Iterable[Any]:
     """Code leads to the variables that it names."""
     kind = type(value)
     if kind is types.FunctionType:
-        named = _names(value.__code__) if _is_users_code(value) else ()
+        named = _globals_in(value.__code__) if _is_users_code(value) else ()
         used = (value.__globals__[name] for name in named if name in value.__globals__)
         return [*(value.__closure__ or ()), value.__defaults__, value.__kwdefaults__, vars(value), *used]
     if issubclass(kind, types.ModuleType | type):
@@ -78,18 +101,23 @@ def _children(value: Any) -> Iterable[Any]:
     return [kind, *_data_in(value)]
 
 
-def _data_in(value: Any, most: int = _MOST_OBJECTS) -> list[Any]:
+def _data_in(value: Any) -> list[Any]:
+    """Only the start of a long container, so that a data set leaves time for what lies beside it."""
     kind = type(value)
     if issubclass(kind, types.FunctionType | types.ModuleType | type) or references.is_opaque(kind, _LIBRARIES):
         return []
     # A frame leads to every module; a generator's own variables are among its referents.
-    return [
-        child for child in references.referents(value, most) if type(child) is not dict or "__builtins__" not in child
-    ]
+    children = references.referents(value, _MOST_OBJECTS_A_VALUE)
+    return [child for child in children if type(child) is not dict or "__builtins__" not in child]
 
 
 def _names(code: types.CodeType) -> set[str]:
     return set(code.co_names).union(*(_names(inner) for inner in code.co_consts if isinstance(inner, types.CodeType)))
+
+
+def _globals_in(code: types.CodeType) -> set[str]:
+    own = {step.argval for step in dis.get_instructions(code) if step.opname.endswith(("_GLOBAL", "_NAME"))}
+    return own.union(*(_globals_in(inner) for inner in code.co_consts if isinstance(inner, types.CodeType)))
 
 
 def _is_users_code(function: types.FunctionType) -> bool:
@@ -120,16 +148,16 @@ def _ways_back(value: Any, always: bool, assigned: set[str]) -> Iterator[Restore
             yield _variables_kept(vars(value), put, remove, assigned, f"{value.__name__}.")
     elif not references.is_opaque(kind, _LIBRARIES):
         if issubclass(kind, list | deque | dict) and len(value) <= _LONGEST_COPY:
-            yield _contents_kept(value, always)
+            yield _contents_kept(value, value, always)
         if (attributes := _attributes(value)) is not None:
-            yield _contents_kept(attributes, always)
+            yield _contents_kept(value, attributes, always)
         slots = [vars(types.CellType)["cell_contents"]] if kind is types.CellType else _slots(kind)
         for slot in slots:
             with contextlib.suppress(AttributeError, ValueError):  # it is empty
                 yield _slot_kept(value, slot, always)
 
 
-def _contents_kept(container: Any, always: bool) -> Restore:
+def _contents_kept(owner: Any, container: Any, always: bool) -> Restore:
     """Puts all of it back if tracing wrote to it, so that its counters agree with its weights."""
     is_dict = issubclass(type(container), dict)
     before = container.copy() if type(container) is dict else dict(container) if is_dict else list(container)
@@ -140,8 +168,8 @@ def _contents_kept(container: Any, always: bool) -> Restore:
         if changed and (always or _holds_tracer(changed[::-1])):
             container.clear()
             (container.update if is_dict else container.extend)(before)
-            return []
-        return [container] if changed else []
+            return [_PUT_BACK]
+        return [owner] if changed else []
 
     return restore
 
@@ -151,8 +179,11 @@ def _slot_kept(owner: Any, slot: Any, always: bool) -> Restore:
 
     def restore() -> list[Any]:
         with contextlib.suppress(AttributeError, ValueError):
-            if always or ((now := slot.__get__(owner)) is not before and _holds_tracer([now])):
+            if (now := slot.__get__(owner)) is not before:
+                if not (always or _holds_tracer([now])):
+                    return [owner]
                 slot.__set__(owner, before)
+                return [_PUT_BACK]
         return []
 
     return restore
@@ -167,25 +198,25 @@ def _variables_kept(
 ) -> Restore:
     before = dict(variables)
 
-    def restore() -> Iterator[str]:
+    def restore() -> Iterator[Any]:
         for name, value in dict(variables).items():
             if value is before.get(name):
                 continue
             if not _holds_tracer([value]):
                 yield from [prefix + name] if name in assigned else []
-            elif name in before:
+                continue
+            if name in before:
                 put(name, before[name])
             else:
                 remove(name)
+            yield _PUT_BACK
 
     return restore
 
 
 def _holds_tracer(values: list[Any]) -> bool:
     tracer = sys.modules["jax"].core.Tracer
-    inside = references.reachable(
-        values, lambda v: _data_in(v, _MOST_OBJECTS_A_VALUE), set(), len(values) + _MOST_OBJECTS_A_VALUE
-    )
+    inside = references.reachable(values, _data_in, set(), len(values) + _MOST_OBJECTS_A_VALUE)
     return any(issubclass(type(value), tracer) for value in inside)
 
 

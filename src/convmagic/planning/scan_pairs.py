@@ -9,7 +9,7 @@ def with_scans_recomputing(program: Program, keep_products: bool) -> Program:
     """With `keep_products`, the results of convs and matrix products stay stacked, and only cheap values are remade."""
     ops = list(program.ops)
     for first, forward in enumerate(ops):
-        if forward.name != "scan" or forward.backward or not forward.repeatable:
+        if forward.name != "scan" or forward.backward:
             continue
         stacks = set(forward.outputs[scan_parts(forward)[1] :]) - set(program.outputs)
         readers = {at: stacks.intersection(op.inputs) for at, op in enumerate(ops) if not stacks.isdisjoint(op.inputs)}
@@ -31,16 +31,16 @@ def _pair(forward: Op, backward: Op, dropped: set[Value], keep_products: bool) -
     (layer,), (gradient,) = forward.bodies, backward.bodies
     constants, carried = scan_parts(forward)
     in_layer = dict(zip(forward.outputs, layer.outputs, strict=True))
-    products = [op for op in layer.ops if keep_products and op.name in (CONV, DOT)]
+    kept = [op for op in layer.ops if not op.repeatable or (keep_products and op.name in (CONV, DOT))]
     wanted = {
         inside: in_layer[stack]
         for stack, inside in zip(backward.inputs, gradient.inputs, strict=True)
         if stack in dropped
     }
-    remaking = Program([], [op for op in layer.ops if op not in products], list(wanted.values())).pruned()
+    remaking = Program([], [op for op in layer.ops if op not in kept], list(wanted.values())).pruned()
     read = {*wanted.values(), *(value for op in remaking.ops for value in op.inputs)}
 
-    starts = [*layer.inputs[constants : constants + carried], *(op.outputs[0] for op in products)]
+    starts = [*layer.inputs[constants : constants + carried], *(value for op in kept for value in op.outputs)]
     stacked = [(_stack_of(value, _length(forward)), value) for value in starts if value in read]
     results = [pair for pair in zip(forward.outputs, layer.outputs, strict=True) if pair[0] not in dropped] + stacked
     new_layer = Program(layer.inputs, layer.ops, [inside for _, inside in results]).pruned()

@@ -15,7 +15,7 @@ from convmagic.planning import devices
 from convmagic.planning.jaxpr_convs import Found, find_convs
 from convmagic.planning.only_jax import only_jax
 from convmagic.planning.outside_effects import OutsideEffectError, outside_untouched
-from convmagic.planning.protection import names_with_tracers, nnx_types, state_kept
+from convmagic.planning.protection import Changes, names_with_tracers, nnx_types, state_kept
 from convmagic.probes.attempts import attempt
 
 _HOST_READS = (
@@ -65,7 +65,7 @@ class Call:
     name: str = "step"  # of the function, in code
     leaves: list[Leaf] = field(init=False, default_factory=list)
     with_tracers: list[str] = field(init=False, default_factory=list)  # variables that could not be put back
-    changed: dict[str, None] = field(init=False, default_factory=dict)  # those that its Python changed otherwise
+    changes: Changes = field(init=False, default_factory=Changes)
 
     def __post_init__(self) -> None:
         kinds = nnx_types()
@@ -138,7 +138,7 @@ class Call:
         # JAX keeps traces by this otherwise idle setting, so the real call does not get one from before a later edit.
         own_cache = sys.modules["jax._src.config"].jax_xla_profile_version(self._cache_key)
         roots = [self.function, *self.args.values(), *self.kwargs.values()]
-        with state_kept(self.namespace, roots, self.changed), own_cache:
+        with state_kept(self.namespace, roots, self.changes), own_cache:
             jaxpr = jax.make_jaxpr(body)(*structs)
         if shapes is None:  # a later trace can end a generator that holds one, which then shows no tracer
             self.with_tracers = attempt(names_with_tracers, self.namespace) or []

@@ -2,6 +2,7 @@
 
 import warnings
 from collections import Counter
+from collections.abc import Collection
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
@@ -9,12 +10,14 @@ from typing import Any
 import jax
 
 from convmagic.planning import devices
-from convmagic.planning.account import signature
+from convmagic.planning.account import account, signature
 from convmagic.planning.need import XlaPlan, ask_xla
 from convmagic.planning.program import CONV, DOT, Program, read
 from convmagic.planning.subprograms import inner, subprograms
 from convmagic.planning.tracing import Trace
 from convmagic.probes.time_limit import in_thread
+
+_NEGLIGIBLE = 0.1  # of a step's peak
 
 
 @dataclass(frozen=True)
@@ -25,7 +28,7 @@ class Unit:
     structs: list[Any]
     leaves: list[int | None]  # which of the call's arrays each input is
     donated: tuple[int, ...]
-    is_step: bool
+    name: str | None  # the jitted step's; None for a whole call
 
     def program(self) -> Program:
         if params := getattr(self.closed, "params", None):
@@ -39,13 +42,13 @@ class Unit:
             lowered = _lower(self)
         return in_thread(lambda: ask_xla(lowered, on_gpu, squeezed=squeezed))
 
-    def donation(self, whole: Program) -> tuple[int, list[int]]:
+    def donation(self, whole: Program, batch: Collection[int]) -> tuple[int, list[int]]:
         """The bytes and the leaves of arguments that are not donated, although it returns arrays just like them."""
         spare = Counter(map(signature, whole.outputs))
         spare.subtract(signature(whole.inputs[at]) for at in self.donated)
         saving, donors = 0, []
         for at, (value, leaf) in enumerate(zip(whole.inputs, self.leaves, strict=True)):
-            if at not in self.donated and spare[signature(value)] > 0:
+            if at not in self.donated and leaf not in batch and spare[signature(value)] > 0:
                 spare[signature(value)] -= 1
                 saving += value.bytes
                 donors += [] if leaf is None else [leaf]
@@ -59,10 +62,11 @@ def find_unit(trace: Trace) -> Unit:
         or [eqn for eqn in jaxpr.eqns if _computes(eqn, DOT)]
         or [eqn for eqn in jaxpr.eqns if len(jaxpr.eqns) == 1]
     )
-    if len(steps) != 1 or "donated_invars" not in steps[0].params:
+    is_step = len(steps) == 1 and "donated_invars" in steps[0].params
+    if not is_step or not (trace.stopped_at or _dwarfs_the_rest(steps[0], jaxpr)):
         if trace.stopped_at:
             raise ValueError("no single jitted step comes before the stop")
-        return Unit(trace.jaxpr, trace.structs, list(range(len(trace.structs))), (), is_step=False)
+        return Unit(trace.jaxpr, trace.structs, list(range(len(trace.structs))), (), None)
     step = steps[0]
     given = {id(var): struct.sharding for var, struct in zip(jaxpr.invars, trace.structs, strict=True)}
     declared = step.params.get("in_shardings") or [None] * len(step.invars)
@@ -77,7 +81,17 @@ def find_unit(trace: Trace) -> Unit:
     donated = tuple(i for i, flag in enumerate(step.params["donated_invars"]) if flag)
     places = {id(var): at for at, var in enumerate(jaxpr.invars)}
     closed = step if step.primitive.name == "xla_pmap" else step.params["jaxpr"]
-    return Unit(closed, structs, [places.get(id(var)) for var in step.invars], donated, is_step=True)
+    return Unit(closed, structs, [places.get(id(var)) for var in step.invars], donated, str(step.params["name"]))
+
+
+def _dwarfs_the_rest(step: Any, jaxpr: Any) -> bool:
+    """Else, as with a backbone and a head or with gradients and their update, no one step stands for the call."""
+
+    def peak(equation: Any) -> int:
+        return max(account(read(body)).peak for body in subprograms(equation))
+
+    rest = [peak(equation) for equation in jaxpr.eqns if equation is not step and subprograms(equation)]
+    return not rest or max(rest) <= peak(step) * _NEGLIGIBLE
 
 
 def _computes(equation: Any, name: str) -> bool:

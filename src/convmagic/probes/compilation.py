@@ -27,7 +27,7 @@ recent: deque[Compilation] = deque(maxlen=16)
 def begin() -> Compilation:
     """Raises if JAX's private parts are not as expected."""
     frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
-    fitted = any(frame.f_globals.get("__name__") == "convmagic.planning.fitting" for frame in frames)
+    fitted = any(frame.f_globals.get("__name__") == "convmagic.planning.fitted_jit" for frame in frames)
     call = next(frame for frame in frames if frame.f_code.co_name == "_cached_compilation").f_locals
     module = call["computation"]
     text = module_text(module)

@@ -20,7 +20,12 @@ def inner_jit(step: Any) -> tuple[str | None, Any] | None:
 def can_be_fitted(step: Any) -> bool:
     """A plain function is left out, since jitting it could change what it does."""
     found = inner_jit(step)
-    return found is not None and hasattr(found[1], "_jit_info") and not hasattr(found[1], FITTED)
+    return found is not None and hasattr(found[1], "_jit_info") and not is_fitted(step)
+
+
+def is_fitted(step: Any) -> bool:
+    found = inner_jit(step)
+    return FITTED in getattr(found[1] if found else step, "__dict__", ())
 
 
 def compiled_as(program: str, namespace: dict[str, Any]) -> list[str]:

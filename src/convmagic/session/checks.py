@@ -64,7 +64,8 @@ def check_call(
     progress("Tracing the call…", None)
     try:
         name = ast.unparse(node.func)
-        call = Call(*typed_call.evaluate(node, shell.user_ns), shell.user_ns, name if name.isidentifier() else "step")
+        is_name = all(part.isidentifier() for part in name.split("."))
+        call = Call(*typed_call.evaluate(node, shell.user_ns), shell.user_ns, name if is_name else "step")
         step = name if steps.can_be_fitted(shell.user_ns.get(name)) and not memory else None
         return _plan(shell, env_at_start, call, CallPlanner(call, text, batch_option, memory), step, so_far)
     except KeyboardInterrupt:
@@ -99,7 +100,7 @@ def _plan(
 ) -> Report:
     def report_of(evidence: Evidence) -> Report:
         notes = _tracers_left(call.with_tracers)
-        if changed := [name for name in call.changed if name not in call.with_tracers]:
+        if changed := [name for name in call.changes.names if name not in call.with_tracers]:
             notes.append(f"Tracing ran the call's Python, and {', '.join(changed)} changed meanwhile.")
         evidence = replace(evidence, gaps=(*evidence.gaps, *notes), step=step)
         return diagnosis.diagnose(Cells(shell).placed(evidence) if shell else evidence)
