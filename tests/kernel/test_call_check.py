@@ -584,6 +584,15 @@ def test_a_product_counts_although_the_cpus_plan_may_leave_it_out(kernel):
     assert check(kernel, "attention(S((4, 8192, 8), 'f4'))")["plan"]["need"] >= 2**30
 
 
+def test_a_long_chain_of_cheap_operations_is_counted(kernel):
+    kernel.ok(
+        "def chain(w, x):\n    h = x[:, :, None] * w[0]\n"
+        "    for _ in range(30): h = jnp.tanh(h * w[1] + h.mean(1, keepdims=True))\n    return h.mean()"
+    )
+    plan = check(kernel, "--memory 1GiB jax.jit(jax.grad(chain))(S((2, 512), 'f4'), S((128, 512), 'f4'))")["plan"]
+    assert plan["peak"][0]["source"] and plan["planned"] > 10 * 2**27  # each layer's result takes 2**27
+
+
 def test_the_suggestion_passes_its_own_check_when_the_weights_dwarf_the_checked_batch(kernel):
     kernel.ok(
         f"{DEEP}ram(3072)\nws = [S((4096, 4096), 'f4')] * 8\n@functools.partial(jax.jit, donate_argnums=(0, 1))\n"

@@ -1,5 +1,7 @@
 """A call's plan against a GPU's pool. The GPU is faked, and the plans are XLA's for the CPU."""
 
+import re
+
 import pytest
 from support import fake_gpu
 from support.kernel import widget_of
@@ -115,6 +117,17 @@ def test_after_a_real_failure_one_click_shows_the_plan_and_another_fits_the_step
     )
     kernel.click(widget, "undo")
     assert kernel.value("train is original")
+    for said in ("now recomputes", "fitted already"):
+        kernel.click(widget, "fix:recompute")
+        assert said in kernel.widgets[widget]["status"]
+
+
+def test_a_gpu_that_was_described_gets_no_live_reading_of_this_one(kernel):
+    kernel.ok(DEEP)
+    widget = widget_of(kernel.ok("%convcheck --memory 2GiB deep(w, S((64, 512, 512, 4), 'f4'))"))
+    kernel.tell(widget, type="watch", view="a", sight="on-screen")
+    memory = kernel.until(lambda: kernel.widgets[widget]["memory"])
+    assert ("as described" in memory, "Now" in memory) == (True, False)
 
 
 def test_a_step_that_is_no_variable_gets_the_lines_that_fit_it_and_a_fitted_one_does_not(kernel):
@@ -144,8 +157,8 @@ def test_the_lines_for_bfloat16_work_with_flaxs_batch_norm(kernel):
     kernel.ok(model)
     (lines,) = (fix["lines"] for fix in kernel.report()["fixes"] if fix["id"] == "bfloat16")
     kernel.ok(f"{lines}\n{model}")
-    assert "512] = dot_general" in (traced := kernel.value("str(train.trace(state, x).jaxpr)"))
-    assert "f32[16777216,512] = dot_general" not in traced
+    program = kernel.value("train.lower(state, x).as_text()")
+    assert set(re.findall(r"(?m)dot_general.*x(\w+)>$", program)) == {"bf16"}
     assert "bfloat16" not in [fix["id"] for fix in kernel.report()["fixes"]]
 
 

@@ -254,5 +254,5 @@ def expandable_segments(evidence: Evidence) -> Fix:
 def outlook(evidence: Evidence) -> str:
     """The end of a sentence that says that the job is too big."""
     if evidence.plan and evidence.plan.options:
-        return " Recomputing makes it fit." * any(o.id == "recompute" and o.fits for o in evidence.plan.options)
+        return " Recomputing should make it fit." * any(o.id == "recompute" and o.fits for o in evidence.plan.options)
     return " Recomputing may make it fit." if evidence.training else " No setting can make it fit."

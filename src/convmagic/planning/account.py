@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from convmagic.planning.program import BARRIER, CONV, DOT, Op, Program, Role, Value
+from convmagic.planning.program import BARRIER, BROADCASTS, CONV, DOT, Op, Program, Role, Value
 
 # A GPU does about this many float operations in the time that it takes to write a byte and read it back.
 _FLOPS_A_BYTE = 100
+_MOST_REPEATS = 8  # XLA does not compute one value inside ever more kernels, however small its operands
 Size = Callable[[Value], float]
 
 
@@ -126,6 +127,8 @@ def flops(op: Op) -> int:
 def _is_fused(op: Op, readers: dict[Value, set[int]], traffic: dict[Value, int]) -> bool:
     count, result = len(readers[op.outputs[0]]), op.outputs[0].bytes
     operands = sum(min(traffic.get(value, value.bytes), 2 * result) for value in set(op.inputs))
+    if count > _MOST_REPEATS and op.name not in BROADCASTS:
+        return False
     return count * operands <= operands + (1 + count) * result
 
 

@@ -10,7 +10,7 @@ from convmagic.planning.need import Need
 from convmagic.planning.program import CONV, DOT, Program, Value
 
 MOST = 2**20
-_OWN_CHECK = 0.99  # of the room, so that a suggestion passes when it is checked in its turn
+_OWN_CHECK = 0.98  # of the room. XLA's plans wobble with the size, and a suggestion has to pass its own check.
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,9 @@
 
 import math
 import re
-import warnings
 from collections import Counter
 from collections.abc import Callable
-from concurrent.futures import Future
 from dataclasses import replace
-from typing import NamedTuple
 
 import jax
 
@@ -19,31 +16,19 @@ from convmagic.model.messages import DriverFull, Unsupported
 from convmagic.model.units import release
 from convmagic.planning import CallError, batch_axis, batch_size, devices, xla_plan
 from convmagic.planning.account import account
+from convmagic.planning.batch_search import BatchSearch
 from convmagic.planning.batch_size import Growth
-from convmagic.planning.need import UNCONFIRMED, Need, XlaPlan
+from convmagic.planning.need import UNCONFIRMED, Need
 from convmagic.planning.picture import with_picture
 from convmagic.planning.subprograms import inner
 from convmagic.planning.tracing import Call, describe_error
 from convmagic.planning.ways_out import WaysOut
 from convmagic.probes import steps
-from convmagic.probes.attempts import attempt
 
 _WEIGHTS, _MOMENTS, _BATCH = "parameters and other state", "optimiser state", "batch"
 _NO_AXIS = "No batch axis that the work depends on was found. Name it with --batch NAME:AXIS."
 _SIDE_STEP = 32  # networks halve their input about five times
-# XLA can squeeze a batch of up to about 1.5 times the plain one into its pool. Its plan for one beyond that is the
-# least that it can reach. With large arrays their packing decides, and whether a squeezed batch runs is chance.
-_BEYOND_SQUEEZING = 1.6
-_NEAR = 1.5  # a plan for a batch within this factor of the limit stands for the limit
-_LARGE_ARRAY = 0.04  # of the pool
-_SQUEEZING_AIM = 0.95  # of the pool. XLA stops there, and what it leaves is for its own packing to overshoot into.
 _SQUEEZED = "XLA fits it by making cheap values anew, which leaves little room for other arrays."
-
-
-class _OtherSize(NamedTuple):
-    length: int
-    squeezed: bool
-    plan: "Future[XlaPlan]"
 
 
 class CallPlanner:
@@ -113,15 +98,14 @@ class CallPlanner:
         asks_xla = self._platform == self._plan.platform  # a plan for the CPU is no guide to a GPU
         confirming = unit.start_planning(on_gpu) if asks_xla else None
         whole_pool = bool(on_gpu and available and not self._memory and devices.is_whole_pool(evidence, available))
-        growth, other = self._growth(need, asks_xla, whole_pool) if available else (None, None)
-        near = need = need.confirmed(confirming.result()) if confirming else need
-        if growth and other:
-            plan = other.plan.result()
-            if other.squeezed:
-                plan = plan._replace(temporary=round(sum(plan) / _SQUEEZING_AIM) - plan.fixed)
-            near = need.confirmed(plan, growth.at(other.length))
-        if other and other.squeezed and available and near.total() <= available < need.total():
-            need = near
+        search = self._start_search(need, available, whole_pool) if available else None
+        if confirming:
+            if search:
+                search.start_planning()
+            need = need.confirmed(confirming.result())
+        largest = search and (search.confirmed(need) if confirming else search.estimated(need))
+        if largest and largest.squeezed and available and largest.need.total() <= available < need.total():
+            need = largest.need
             self._note(_SQUEEZED)
         settle(need, estimate=not confirming)
         if self._memory:
@@ -130,10 +114,9 @@ class CallPlanner:
             self._note(f"That GPU is taken to be empty, with this kernel's settings. {sure if asks_xla else unsure}")
         if available is None:
             return
-        if growth:
-            confirmed = other.length if other else growth.length if confirming else batch_size.MOST
-            own = growth.length * (need.total() <= available)
-            self._add_batch(growth, near, max(growth.largest(near, available, confirmed), own))
+        growth = search.growth if search else None
+        if growth and largest:
+            self._add_batch(growth, largest.need, max(largest.length, growth.length * (need.total() <= available)))
         saving, donors = unit.donation(program, self._axis.leaves if self._axis and growth else ())
         self._plan = replace(self._plan, donation_saving=saving * (saving > need.total() / 100))
         if need.total() > available:
@@ -141,61 +124,28 @@ class CallPlanner:
             ways = WaysOut(need, available, unit, self._call, totals[_WEIGHTS], bool(totals[_MOMENTS]))
             self._add_options(ways, evidence, growth, saving, donors)
 
-    def _growth(self, need: Need, asks_xla: bool, whole_pool: bool) -> tuple[Growth | None, _OtherSize | None]:
-        """From a trace near the limit. XLA plans that as well, unless the call's own plan says as much."""
-        axis, fixed = self._axis, need.account.fixed()
-        if axis is None:
+    def _start_search(self, need: Need, available: int, whole_pool: bool) -> BatchSearch | None:
+        """None if no batch can be suggested. The plan then says why."""
+        if (axis := self._axis) is None:
             self._note(_NO_AXIS)
-            return None, None
+            return None
         names = tuple(self._call.leaves[at].name for at in axis.leaves)
         batch = Batch(names, axis.axis, axis.length * axis.devices // axis.shards, axis.devices)
-        available, plain = self._plan.available or 0, replace(need, scale=1)
-        array = max((life.value.bytes for life in need.account.lifetimes if not need.account.is_fixed(life)), default=0)
-
-        def aim_for(times: float) -> tuple[int, bool]:
-            squeezed = whole_pool and 0 < array * times <= available * _LARGE_ARRAY
-            # A step may split its batch, most often in a power of two.
-            step = math.lcm(math.gcd(axis.length, 8 * axis.shards), axis.shards)
-            length = min(axis.length * times * (_BEYOND_SQUEEZING if squeezed else 1), batch_size.MOST)
-            return max(int(length) // step, 1) * step, squeezed
-
-        own = sum(self._call.leaves[at].bytes for at in axis.leaves)
-        times = (available - fixed + own) / (plain.total() - fixed + own + 1)  # if all temporaries grow
-        aim, squeezed = aim_for(times)
         try:
-            length, unit = self._traced_near(axis, aim)
+            search = BatchSearch(self._call, axis, need, available, whole_pool)
         except Exception as error:
             note = f"It cannot be planned at another size ({describe_error(error)})."
-            self._plan = replace(self._plan, batch=replace(batch, note=note))
-            return None, None
-        growth = batch_size.measure(need.account.program, unit.program(), axis, length)
-        if not growth.is_batch:
-            self._note(_NO_AXIS)
-            return None, None
-        if growth.staying:
-            note = f"{growth.staying} of its convs and products stayed at a batch of {axis.length:,} when "
+        else:
+            if not search.growth.is_batch:
+                self._note(_NO_AXIS)
+                return None
+            if not search.growth.staying:
+                self._plan = replace(self._plan, batch=batch)
+                return search
+            note = f"{search.growth.staying} of its convs and products stayed at a batch of {axis.length:,} when "
             note += f"{', '.join(names)} grew, so no size can be suggested. Take their size from that argument."
-            self._plan = replace(self._plan, batch=replace(batch, note=note))
-            return None, None
-        self._plan = replace(self._plan, batch=batch)
-        reach = growth.largest(plain, available) / axis.length
-        # The first guess is far off if most temporaries are the weights' gradients.
-        if asks_xla and not times / _NEAR < reach < times * _NEAR:
-            times, (aim, squeezed) = reach, aim_for(reach)
-            if aim not in (length, axis.length):
-                length, unit = attempt(self._traced_near, axis, aim) or (length, unit)
-        says_more = asks_xla and length == aim and (squeezed or not 1 / 2 < times < 2)
-        return growth, _OtherSize(length, squeezed, unit.start_planning(need.on_gpu, squeezed)) if says_more else None
-
-    def _traced_near(self, axis: batch_axis.BatchAxis, aim: int) -> tuple[int, xla_plan.Unit]:
-        """At that length if the step takes it. It is sure to take twice its own."""
-
-        def at(length: int) -> tuple[int, xla_plan.Unit]:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "convmagic.fit")  # about a size that nobody asked for
-                return length, xla_plan.find_unit(self._call.trace(axis.shapes(self._call.leaves, length)))
-
-        return (attempt(at, aim) if aim not in (axis.length, 2 * axis.length) else None) or at(2 * axis.length)
+        self._plan = replace(self._plan, batch=replace(batch, note=note))
+        return None
 
     def _add_batch(self, growth: Growth, need: Need, length: int) -> None:
         batch, available = self._plan.batch, self._plan.available or 0

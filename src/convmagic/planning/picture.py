@@ -36,7 +36,7 @@ def with_picture(plan: Plan, need: Need, arguments: dict[Value, str], paths: dic
     if rest := sum(sizes.values()) - sum(row.bytes for row in rows):
         rows.append(Share(f"{len(sizes) - len(rows):,} smaller entries", rest))
     if (unseen := planned - sum(sizes.values())) > planned / 200:
-        rows.append(Share("XLA's own copies and padding", unseen))
+        rows.append(Share("room left for " * plan.estimate + "XLA's own copies and padding", unseen))
     elif rows:
         rows[0] = replace(rows[0], bytes=rows[0].bytes + unseen)
 

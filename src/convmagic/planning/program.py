@@ -11,6 +11,7 @@ import jax
 from convmagic.planning.subprograms import inner, subprograms
 
 CONV, DOT, BARRIER = "conv_general_dilated", "dot_general", "optimization_barrier"
+BROADCASTS = ("broadcast_in_dim", "iota")
 _CALLS = ("jit", "pjit", "closed_call", "core_call")
 _CUSTOM = ("custom_jvp_call", "custom_vjp_call", "custom_vjp_call_jaxpr")  # kept whole, so that their rules are
 _VIEWS = {

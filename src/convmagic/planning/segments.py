@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from convmagic.planning.account import stored_until
-from convmagic.planning.program import BARRIER, Op, Program, Role, Value
+from convmagic.planning.program import BARRIER, BROADCASTS, Op, Program, Role, Value
 
 _MOST_CUTS = 400
 _WORTH_KEEPING = 16  # a reduction's result that is this many times smaller than its operand, such as a norm's mean
@@ -74,7 +74,7 @@ class Segmenter:
 
     def _is_broadcast(self, value: Value) -> bool:
         """Then it is made anew wherever it is needed, since a barrier would make XLA store it."""
-        return value in self._maker and self._program.ops[self._maker[value]].name in ("broadcast_in_dim", "iota")
+        return value in self._maker and self._program.ops[self._maker[value]].name in BROADCASTS
 
     def _is_kept(self, value: Value, segment: Segment) -> bool:
         at = self._maker.get(value, -1)

@@ -38,9 +38,11 @@ _MULTI_STEPS = """\
 optimiser = optax.MultiSteps(optimiser, {})  # before its state is made
 # Then give the step batches of {}."""
 _SCAN = """\
-def accumulated(gradient, params, batch, parts={}):  # use it in place of gradient(params, batch)
+def accumulated(gradient, params, batch, parts={}):  # for gradient(params, batch)
+    def add(total, part):
+        new = gradient(params, part)
+        return jax.tree.map(lambda t, g: t + g / parts, total, new), None
     split = jax.tree.map(lambda a: a.reshape(parts, -1, *a.shape[1:]), batch)
-    add = lambda total, part: (jax.tree.map(lambda t, g: t + g / parts, total, gradient(params, part)), None)
     return jax.lax.scan(add, jax.tree.map(jax.numpy.zeros_like, params), split)[0]"""
 
 

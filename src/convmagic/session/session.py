@@ -185,12 +185,20 @@ class Session:
                 self._tell(status)
 
     def _fit_step(self, offer: Offer, fix: Fix, name: str) -> Status:
+        if steps.is_fitted(self._shell.user_ns.get(name)):
+            return self._tell(
+                Status(
+                    "done",
+                    f"{name} is fitted already. Nothing changed.",
+                    undo_restarts=False,
+                    can_undo=name in self.history.steps,
+                )
+            )
         if not steps.can_be_fitted(self._shell.user_ns.get(name)):
             return self._tell(Status("refused", f"{name} is no longer the step that was checked. Nothing changed."))
         self.history.steps[name] = in_place.fit_step(name, self._shell)
         cause = offer.report.cause or ""
         self.history.entries.append(Applied(fix.id, fix.title, cause, failed_cell=offer.failed_cell, step=name))
-        del offer.fixes[fix.id]
         lost = ", ".join(offer.report.evidence.failed_results)
         details = (
             f"The failure left {lost} unusable, so make {'them' if ',' in lost else 'that'} again before you train."

@@ -29,7 +29,8 @@ def memory_section(
     if not then:
         return Html("")
     failed = "host" if evidence.on_host else f"gpu{evidence.gpu.ordinal}" if evidence.gpu else None
-    current = {device.key: device for device in now or ()}
+    imagined = evidence.plan and evidence.plan.imagined  # then this machine's readings are of another GPU
+    current = {} if imagined else {device.key: device for device in now or ()}
     moment = "check" if evidence.origin == "check" else "failure"
     refused = evidence.signal(PoolFull, HostFull)
     request = refused.size if refused else evidence.plan.need if evidence.plan else None
@@ -116,7 +117,8 @@ def _bar(label: str, device: Device, live: bool) -> Html:
 def _request(request: int, total: int) -> Html:
     width = f"display:inline-block;min-width:2px;width:{min(request / total, 1):.2%};background-color:#d9534f"
     bar = tag("div.bar", tag("span", Html("&nbsp;"), style=width), role="img", aria_label="Its share of the whole")
-    said = tag("p.aside", f"The red bar is the {size(request)} that did not fit, to the same scale.")
+    scale = "to the same scale" if request <= total else "which is more than the whole"
+    said = tag("p.aside", f"The red bar is the {size(request)} that did not fit, {scale}.")
     return join(tag("div.reading", tag("span.aside", "Wanted"), bar), said)
 
 

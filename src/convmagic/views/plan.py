@@ -64,7 +64,7 @@ def _picture(plan: Plan) -> Html | None:
         else None
     )
     passes = [
-        tag("span", "forward pass", style=f"display:inline-block;width:{turn * 100 // len(plan.curve)}%"),
+        tag("span", "forward pass", style=f"display:inline-block;min-width:7em;width:{turn * 100 // len(plan.curve)}%"),
         "backward pass",
     ]
     return join(
