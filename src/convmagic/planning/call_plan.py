@@ -23,7 +23,6 @@ from convmagic.planning.picture import with_picture
 from convmagic.planning.subprograms import inner
 from convmagic.planning.tracing import Call, describe_error
 from convmagic.planning.ways_out import WaysOut
-from convmagic.probes import steps
 
 _WEIGHTS, _MOMENTS, _BATCH = "parameters and other state", "optimiser state", "batch"
 _NO_AXIS = "No batch axis that the work depends on was found. Name it with --batch NAME:AXIS."
@@ -155,7 +154,7 @@ class CallPlanner:
             note = "The search stops there; more may fit."
         elif growth.multiple * each > batch.devices:
             note = f"The call takes multiples of {growth.multiple * each:,}{'' if length else ', and none fits'}."
-        elif length and steps.is_fitted(self._call.function):
+        elif length and self._trace.is_fitted:
             note = "That is with what the step recomputes now. At a larger batch it recomputes more, if it can."
         elif not length and not (image := self._largest_image(growth, need, available)):
             note = "It does not fit with one small example either: the rest of its arguments are too big."

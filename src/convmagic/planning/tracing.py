@@ -16,6 +16,7 @@ from convmagic.planning.jaxpr_convs import Found, find_convs
 from convmagic.planning.only_jax import only_jax
 from convmagic.planning.outside_effects import OutsideEffectError, outside_untouched
 from convmagic.planning.protection import Changes, names_with_tracers, nnx_types, state_kept
+from convmagic.probes import steps
 from convmagic.probes.attempts import attempt
 
 _HOST_READS = (
@@ -50,6 +51,7 @@ class Trace:
     structs: list[Any]
     stopped_at: str | None  # what the call did there, such as "changes a file"
     leaf_names: list[str]
+    is_fitted: bool
 
     @cached_property
     def convs(self) -> list[Found]:
@@ -142,7 +144,8 @@ class Call:
             jaxpr = jax.make_jaxpr(body)(*structs)
         if shapes is None:  # a later trace can end a generator that holds one, which then shows no tracer
             self.with_tracers = attempt(names_with_tracers, self.namespace) or []
-        return Trace(jaxpr, structs, next(iter(stopped_at), None), [leaf.name for leaf in self.leaves])
+        names = [leaf.name for leaf in self.leaves]
+        return Trace(jaxpr, structs, next(iter(stopped_at), None), names, steps.is_fitted(self.function))
 
 
 def _reason_to_stop(error: Exception) -> str | None:

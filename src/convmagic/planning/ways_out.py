@@ -65,7 +65,7 @@ class WaysOut:
         return tuple(sorted(useful, key=lambda option: not option.fits))
 
     def recompute(self, on_another_gpu: bool) -> Option | None:
-        plain, is_fitted = self.need.account, steps.is_fitted(self.call.function)
+        plain, is_fitted = self.need.account, self.unit.is_fitted
         if not fitting.is_supported() or (is_fitted and not on_another_gpu):
             return None
         version = recomputing(plain.program, self.unit.donated, self.need.peak_within(int(self.available * 0.98)))

@@ -11,7 +11,7 @@ import jax
 
 from convmagic.planning import devices
 from convmagic.planning.account import account, signature
-from convmagic.planning.need import XlaPlan, ask_xla
+from convmagic.planning.need import CPU_OPTIONS, XlaPlan, ask_xla
 from convmagic.planning.program import CONV, DOT, Program, read
 from convmagic.planning.subprograms import inner, subprograms
 from convmagic.planning.tracing import Trace
@@ -29,6 +29,7 @@ class Unit:
     leaves: list[int | None]  # which of the call's arrays each input is
     donated: tuple[int, ...]
     name: str | None  # the jitted step's; None for a whole call
+    is_fitted: bool  # then it is compiled with `fit`'s options
 
     def program(self) -> Program:
         if params := getattr(self.closed, "params", None):
@@ -40,7 +41,7 @@ class Unit:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about unusable donations, which the real call will give
             lowered = _lower(self)
-        return in_thread(lambda: ask_xla(lowered, on_gpu, squeezed=squeezed))
+        return in_thread(lambda: ask_xla(lowered, on_gpu, CPU_OPTIONS if self.is_fitted else None, squeezed))
 
     def donation(self, whole: Program, batch: Collection[int]) -> tuple[int, list[int]]:
         """The bytes and the leaves of arguments that are not donated, although it returns arrays just like them."""
@@ -66,7 +67,7 @@ def find_unit(trace: Trace) -> Unit:
     if not is_step or not (trace.stopped_at or _dwarfs_the_rest(steps[0], jaxpr)):
         if trace.stopped_at:
             raise ValueError("no single jitted step comes before the stop")
-        return Unit(trace.jaxpr, trace.structs, list(range(len(trace.structs))), (), None)
+        return Unit(trace.jaxpr, trace.structs, list(range(len(trace.structs))), (), None, trace.is_fitted)
     step = steps[0]
     given = {id(var): struct.sharding for var, struct in zip(jaxpr.invars, trace.structs, strict=True)}
     declared = step.params.get("in_shardings") or [None] * len(step.invars)
@@ -81,7 +82,8 @@ def find_unit(trace: Trace) -> Unit:
     donated = tuple(i for i, flag in enumerate(step.params["donated_invars"]) if flag)
     places = {id(var): at for at, var in enumerate(jaxpr.invars)}
     closed = step if step.primitive.name == "xla_pmap" else step.params["jaxpr"]
-    return Unit(closed, structs, [places.get(id(var)) for var in step.invars], donated, str(step.params["name"]))
+    leaves = [places.get(id(var)) for var in step.invars]
+    return Unit(closed, structs, leaves, donated, str(step.params["name"]), trace.is_fitted)
 
 
 def _dwarfs_the_rest(step: Any, jaxpr: Any) -> bool:
