@@ -51,8 +51,12 @@ def running_lab(folder):
             stderr=log,
         )
     try:
-        wait_for(lambda: "is running at" in (folder / "lab.log").read_text(), 90)
-        info = json.loads(next(folder.glob("runtime/jpserver-*.json")).read_text())
+
+        def described():  # the file is there before its text is
+            texts = (path.read_text() for path in folder.glob("runtime/jpserver-*.json"))
+            return next((text for text in texts if text.rstrip().endswith("}")), None)
+
+        info = json.loads(wait_for(described, 90))
         with sync_playwright() as playwright:
             browser = playwright.chromium.launch(executable_path=find_chromium())
             yield Lab(folder, info, browser)
