@@ -1,10 +1,13 @@
 """A real ipykernel, driven as a front end would."""
 
 import ast
+import contextlib
+import itertools
 import json
 import os
 import queue
 import re
+import socket
 import sys
 import tempfile
 import time
@@ -36,6 +39,20 @@ def kernel_env(folder, **changes):
     if changes.get("JAX_PLATFORMS") == "cpu":  # where no test measures speed, and compiling takes most of the time
         env["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
     return env | {"IPYTHONDIR": str(folder / "ipython"), "TMPDIR": str(folder / "tmp"), "PYTHONPATH": path} | changes
+
+
+def free_ports():
+    """From this process's own range. jupyter_client lets the system pick, and another worker can take one first."""
+    first = 10_000 + os.getpid() % 200 * 100
+    for port in itertools.cycle(range(first, first + 100)):
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind(("127.0.0.1", port))
+            probe.close()
+            yield port
+
+
+PORTS = free_ports()
 
 
 def wait_for(condition, seconds=30, pause=time.sleep):
@@ -86,6 +103,10 @@ class Kernel:
             (profile / "ipython_config.py").write_text(COLAB_CONFIG)
             # A socket's path must be short, and pytest's folders are not.
             self.manager.transport, self.manager.ip = "ipc", f"{tempfile.gettempdir()}/kernel-{uuid.uuid4().hex[:8]}"
+        else:
+            self.manager.cache_ports = False
+            for channel in ("shell", "iopub", "stdin", "hb", "control"):
+                setattr(self.manager, f"{channel}_port", next(PORTS))
         argv = [str(python), "-m", "ipykernel_launcher", "-f", "{connection_file}"]
         self.manager._kernel_spec = KernelSpec(argv=argv, language="python")
         self.server_log = folder / "server.log"

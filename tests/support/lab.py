@@ -62,7 +62,10 @@ def running_lab(folder):
             yield Lab(folder, info, browser)
     finally:
         server.terminate()
-        server.wait(30)
+        with contextlib.suppress(subprocess.TimeoutExpired):  # Jupyter's own shutdown can hang
+            server.wait(10)
+        server.kill()
+        server.wait()
 
 
 class Lab:
