@@ -58,6 +58,10 @@ class Account:
         """Whether it is an argument or a result, whose size XLA's plan has exactly."""
         return life.start == 0 and life.end == len(self.moments)
 
+    @cached_property
+    def temporaries(self) -> list[Lifetime]:
+        return [life for life in self.lifetimes if not self.is_fixed(life)]
+
     def fixed(self, size: Size = own_size) -> int:
         return int(sum(size(life.value) for life in self.lifetimes if self.is_fixed(life)))
 

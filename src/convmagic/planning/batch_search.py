@@ -74,8 +74,8 @@ class BatchSearch:
 
     def _aim_for(self, reach: float) -> _Aim:
         """The size to plan, if the limit is thought to lie at `reach`."""
-        axis, books = self._axis, self._need.account
-        array = max((life.value.bytes for life in books.lifetimes if not books.is_fixed(life)), default=0)
+        axis = self._axis
+        array = max((life.value.bytes for life in self._need.account.temporaries), default=0)
         squeezed = self._may_squeeze and 0 < array * reach / axis.length <= self._available * _LARGE_ARRAY
         # A step may split its batch, most often in a power of two.
         step = math.lcm(math.gcd(axis.length, 8 * axis.shards), axis.shards)

@@ -54,8 +54,8 @@ def _shortfall(best: Need, budget: int) -> str:
     books, (least, wanted) = best.account, sizes_apart(best.total(), budget)
     said = f"cannot bring this step within {wanted}. The least that it can reach is {least}, and it runs with that."
     top, enclosed = books.curve().argmax(), Counter[str]()
-    for life in books.lifetimes:
-        if life.start <= top <= life.end and not books.is_fixed(life) and (op := life.makers[0]).bodies:
+    for life in books.temporaries:
+        if life.start <= top <= life.end and (op := life.makers[0]).bodies:
             enclosed[_USERS_NAMES.get(op.name, op.name)] += life.value.bytes
     if not any(op.backward for op in books.program.every_op()):
         said += " The step takes no gradient, so it saves nothing that could be recomputed."

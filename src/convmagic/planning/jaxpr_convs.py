@@ -12,6 +12,8 @@ from convmagic.model.evidence import Conv, Place, Shape
 from convmagic.planning.int8_fusion import fusable_convs
 from convmagic.planning.subprograms import inner, subprograms
 
+WEIGHT_SUFFIX = re.compile(r"\.(?:kernel|weight)$")  # what comes before it names the layer
+
 
 @dataclass(frozen=True)
 class Found:
@@ -35,7 +37,7 @@ def find_convs(closed: Any, leaf_names: list[str]) -> list[Found]:
     def filter_name(item: Found) -> str | None:
         if item.rhs_sources.bit_count() != 1:
             return None
-        return re.sub(r"\.(?:kernel|weight)$", "", leaf_names[item.rhs_sources.bit_length() - 1])
+        return WEIGHT_SUFFIX.sub("", leaf_names[item.rhs_sources.bit_length() - 1])
 
     def key(item: Found) -> object:
         return item.lhs_sources, item.conv.tensor("input").shape, item.conv.tensor("filter").shape

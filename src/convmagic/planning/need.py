@@ -50,8 +50,7 @@ class Need:
         fixed = self.account.fixed(size)
         temporary = self.account.peak_with(size) - fixed
         if not self.on_gpu:  # the CPU's libraries make a product in memory of their own, which no plan shows
-            made = (life for life in self.account.lifetimes if not self.account.is_fixed(life))
-            products = (size(life.value) for life in made if life.makers[-1].name in (CONV, DOT))
+            products = (size(life.value) for life in self.account.temporaries if life.makers[-1].name in (CONV, DOT))
             plan = plan._replace(temporary=max(plan.temporary, int(max(products, default=0))))
         if not temporary:
             return replace(self, extra=sum(plan) - fixed)

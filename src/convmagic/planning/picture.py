@@ -1,6 +1,5 @@
 """A step's memory as it goes on, and what is alive at its peak."""
 
-import re
 from collections import Counter
 from dataclasses import replace
 
@@ -9,6 +8,7 @@ import numpy as np
 from convmagic.logs import op_names
 from convmagic.model.evidence import Place, Plan, Shape, Share
 from convmagic.planning.account import Lifetime
+from convmagic.planning.jaxpr_convs import WEIGHT_SUFFIX
 from convmagic.planning.need import Need
 from convmagic.planning.program import CONV, DOT, Op, Program, Value, scan_parts
 
@@ -57,7 +57,7 @@ def with_picture(plan: Plan, need: Need, arguments: dict[Value, str], paths: dic
 
 def _layers_by_weights(program: Program, paths: dict[Value, str]) -> dict[Value, str]:
     """NNX and Equinox leave no names in a trace, so a value is called after the weights that it last met."""
-    named = {value: re.subn(r"\.(?:kernel|weight)$", "", path) for value, path in paths.items()}
+    named = {value: WEIGHT_SUFFIX.subn("", path) for value, path in paths.items()}
     weights = {value: name for value, (name, is_weight) in named.items() if is_weight}
     layers: dict[Value, str] = {}
     for op in program.ops:

@@ -26,8 +26,7 @@ recent: deque[Compilation] = deque(maxlen=16)
 
 def begin() -> Compilation:
     """Raises if JAX's private parts are not as expected."""
-    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
-    fitted = any(frame.f_globals.get("__name__") == "convmagic.planning.fitted_jit" for frame in frames)
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     call = next(frame for frame in frames if frame.f_code.co_name == "_cached_compilation").f_locals
     module = call["computation"]
     text = module_text(module)
@@ -37,10 +36,14 @@ def begin() -> Compilation:
         text=text if "hlo.convolution" in text else "",
         gpu=gpu_ordinal(call["backend"], call["da"]),
         may_use_cudnn=any(word in text for word in ("hlo.convolution", "hlo.dot", "hlo.custom_call", "hlo.composite")),
-        keeps_activations="transpose(jvp" in text and not fitted,
+        keeps_activations="transpose(jvp" in text and not any(map(_is_fitting, frames)),
     )
     recent.append(compilation)
     return compilation
+
+
+def _is_fitting(frame: Any) -> bool:
+    return bool(frame.f_globals.get("__name__") == "convmagic.planning.fitted_jit")
 
 
 def gpu_ordinal(backend: Any, devices: Any) -> int | None:
