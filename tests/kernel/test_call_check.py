@@ -61,6 +61,12 @@ def test_a_jitted_step(kernel):
     assert kernel.value("float(params['a'].sum())") == 864
 
 
+def test_the_room_for_a_call_counts_its_arguments_that_are_there_already(kernel):
+    kernel.ok("ram(10)")  # the images take 1.5 MiB
+    summary = check(kernel, "step(params, images, labels)")["findings"][0]["summary"]
+    assert summary.endswith("of RAM, and 11.5 MiB is available to it.")
+
+
 def test_the_largest_batch_fits_and_is_near_the_limit(kernel):
     kernel.ok("ram(40)")
     report = check(kernel, "step(params, S((256, 64, 64, 3), 'f4'), S((256, 10), 'f4'))")

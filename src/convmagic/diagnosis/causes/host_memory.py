@@ -59,8 +59,8 @@ def diagnose(evidence: Evidence) -> Finding | None:
         if not evidence.here:  # with no size, nothing says that a step's arrays took the RAM
             more = shared_fixes.more_ram(evidence)
             fixes = [*fixes, more] if need else [more, _LESS_RAM, *fixes]
-    elif short.foreseen:
-        summary += f", and this machine has {size(host.available)} available."
+    elif short.foreseen:  # its need counts the arguments that are in RAM already, so its room does too
+        summary += f", and {size((evidence.plan and evidence.plan.available) or host.available)} is available to it."
     elif need <= host.available:
         summary += f" and was refused, although {size(host.available)} is available now."
         facts.append("Either the failure has freed memory since, or a limit such as ulimit -v refused it.")
