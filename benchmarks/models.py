@@ -126,6 +126,24 @@ class Autoencoder(nn.Module):
         return nn.Conv(4, (3, 3))(x)
 
 
+class MobileNet(nn.Module):
+    """Inverted residual blocks, each with a depthwise conv."""
+
+    @nn.compact
+    def __call__(self, x):
+        def layer(x, width, window, stride=1, groups=1):
+            conv = nn.Conv(width, (window, window), stride, feature_group_count=groups, use_bias=False)
+            return nn.BatchNorm(False)(conv(x))
+
+        x = nn.relu6(layer(x, 16, 3, 2))
+        for width, window, blocks in ((24, 3, 2), (40, 5, 3), (80, 3, 3), (160, 5, 2)):
+            for block in range(blocks):
+                wide = 6 * x.shape[-1]
+                y = nn.relu6(layer(nn.relu6(layer(x, wide, 1)), wide, window, 1 if block else 2, wide))
+                x = layer(y, width, 1) + (x if block else 0)
+        return nn.Dense(1000)(x.mean((1, 2)))
+
+
 # name -> (the model, one example's shape, its dtype, its labels' shape)
 MODELS = {
     "resnet50": (ResNet50(), (224, 224, 3), "f4", ()),
@@ -139,6 +157,7 @@ MODELS = {
     "vgg": (VGG(), (128, 128, 3), "f4", ()),
     "mixer": (Mixer(), (224, 224, 3), "f4", ()),
     "autoencoder": (Autoencoder(), (256, 256, 3), "f4", (256, 256)),
+    "mobilenet": (MobileNet(), (224, 224, 3), "f4", ()),
 }
 
 

@@ -149,6 +149,19 @@ def test_a_budget_out_of_reach_says_the_least_and_what_else_to_change():
         convmagic.fit(looped, "10KiB")(WEIGHTS, X)
 
 
+def test_a_near_miss_on_a_gpu_may_fit_all_the_same(monkeypatch):
+    def said(budget):
+        with pytest.warns(RuntimeWarning, match="cannot bring this step within") as caught:
+            convmagic.fit(step, budget).lower(WEIGHTS, X)
+        return str(caught[0].message)
+
+    step = jax.jit(loss)
+    need = planned(step, WEIGHTS, X)
+    assert "may fit" not in said(need * 9 // 10)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    assert ["may fit all the same" in said(budget) for budget in (need * 9 // 10, need // 2)] == [True, False]
+
+
 def test_an_activation_function_is_not_blamed_for_a_budget_out_of_reach():
     def rectified(weights, x):
         for weight in weights:

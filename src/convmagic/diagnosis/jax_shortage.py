@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from convmagic.model.evidence import Evidence, Holder, Shortage
 from convmagic.model.gpu_memory import LEAST_ROOM, GpuMemory, gpu_memory
 from convmagic.model.messages import BackendFailed, DriverFull, LibraryFailed, PoolFull, Reading
+from convmagic.model.plan import NEAR_MISS
 from convmagic.model.units import plural, release, size, sizes_apart
 
 # Any pool has some holes, so one that is fuller than this is simply full: joining them would buy next to nothing.
@@ -105,7 +106,7 @@ class JaxShortage(GpuMemory):
         plan = self.evidence.plan
         if not (plan and plan.planned and plan.need and plan.available):
             return None
-        if not plan.planned <= plan.available < plan.need <= plan.available * 1.25:
+        if not plan.planned <= plan.available < plan.need <= plan.available * NEAR_MISS:
             return None
         need, available = sizes_apart(plan.need, plan.available)
         return f"It may not fit: with room for scratch space the call needs about {need}, and {available} is available."

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from convmagic.model.convs import Place
 
+NEAR_MISS = 1.25  # a need allows for scratch space that may go unused, so up to this far over, a call may still run
+
 
 @dataclass(frozen=True)
 class Share:

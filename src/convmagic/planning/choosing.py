@@ -6,8 +6,10 @@ from dataclasses import replace
 
 import jax
 
+from convmagic.model.plan import NEAR_MISS
 from convmagic.model.units import size, sizes_apart
 from convmagic.planning.account import account
+from convmagic.planning.conv_slices import with_sliced_convs
 from convmagic.planning.need import UNCONFIRMED, Need, XlaPlan
 from convmagic.planning.program import Program, Role
 from convmagic.planning.recomputing import recomputing
@@ -29,6 +31,10 @@ def choose(
         return None, None
     if need.on_gpu and need.total() > budget:
         need = replace(need, scale=UNCONFIRMED)  # which often saves a second compilation
+
+    def finished(version: Program) -> Program:
+        return with_sliced_convs(version, budget) if need.on_gpu and version is not whole else version
+
     tried: dict[float, Need] = {}  # by their work, which tells the versions apart
     aim = 1.0
     for _ in range(2 * _MOST_COMPILATIONS):
@@ -38,7 +44,7 @@ def choose(
                 break
             aim *= 0.9
             continue
-        need, plan = replace(need, account=version), confirm(version.program)
+        need, plan = replace(need, account=version), confirm(finished(version.program))
         need = tried[version.work] = need.confirmed(plan) if plan else replace(need, scale=UNCONFIRMED)
         enough = need.total() <= budget and (version.program is whole or need.total() >= budget * _WASTEFUL)
         if enough or len(tried) == _MOST_COMPILATIONS:
@@ -46,13 +52,15 @@ def choose(
         aim = 0.98
     fitting = [work for work, need in tried.items() if need.total() <= budget]
     best = tried[min(fitting)] if fitting else min(tried.values(), key=Need.total)
-    version_chosen = None if best.account.program is whole else best.account.program
+    version_chosen = None if best.account.program is whole else finished(best.account.program)
     return version_chosen, None if fitting else _shortfall(best, budget)
 
 
 def _shortfall(best: Need, budget: int) -> str:
     books, (least, wanted) = best.account, sizes_apart(best.total(), budget)
     said = f"cannot bring this step within {wanted}. The least that it can reach is {least}, and it runs with that."
+    if best.on_gpu and best.total() <= budget * NEAR_MISS:
+        said += " That errs on the safe side, so it may fit all the same."
     top, enclosed = books.curve().argmax(), Counter[str]()
     for life in books.temporaries:
         if life.start <= top <= life.end and (op := life.makers[0]).bodies and op.role is Role.KERNEL:

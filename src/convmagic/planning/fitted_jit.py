@@ -16,6 +16,7 @@ from convmagic.model import settings
 from convmagic.model.evidence import Evidence, Place
 from convmagic.planning import choosing, devices, program
 from convmagic.planning.need import CPU_OPTIONS, XlaPlan, ask_xla
+from convmagic.planning.running import run
 from convmagic.planning.tracing import describe_error
 from convmagic.probes import gpus, host
 from convmagic.probes.attempts import attempt
@@ -82,7 +83,7 @@ class FittedJit:
 
         def running(version: program.Program, *args: Any, **kwargs: Any) -> Any:
             arrays = filter(devices.is_traced, jax.tree.leaves((args, kwargs)))
-            return jax.tree.structure(trace.out_info).unflatten(program.run(version, *arrays))
+            return jax.tree.structure(trace.out_info).unflatten(run(version, *arrays))
 
         def confirm(version: program.Program) -> XlaPlan | None:
             """None under a map, whose axes exist only there."""
