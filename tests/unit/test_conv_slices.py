@@ -87,7 +87,7 @@ def test_fit_slices_on_a_gpu_and_only_a_step_that_it_has_to_change(scanned, monk
         return (lax.scan(layer, x, weights)[0] if scanned else [x := layer(x, w)[0] for w in weights][-1]).sum()
 
     step, weights, x = jax.jit(jax.grad(loss)), numbers(12, 3, 1, 8), numbers(3, 512, 8)
-    budget = x.nbytes * 28
+    budget = x.nbytes * 22  # as written, it needs 27 or more
     on_the_cpu = convs(convmagic.fit(step, budget), weights, x)
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     fitted = convmagic.fit(step, budget)
