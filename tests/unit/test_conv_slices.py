@@ -72,14 +72,8 @@ def test_a_small_conv_an_ordinary_one_and_a_single_example_stay_whole():
     assert [convs(sliced(*case), *case[2:]) for case in cases] == [1, 1, 1]
 
 
-def test_a_batch_that_is_spread_over_devices_stays_whole():
-    x, w = numbers(8, 32, 4), numbers(3, 1, 4)
-    program = read(jax.make_jaxpr(depthwise)(x, w), lambda aval: aval.size * 4 // (2 if aval.shape == x.shape else 1))
-    assert with_sliced_convs(program, 1) is program
-
-
 @pytest.mark.parametrize("scanned", [False, True])
-def test_fit_slices_on_a_gpu_and_only_a_step_that_it_has_to_change(scanned, monkeypatch):
+def test_fit_slices_on_one_gpu_and_only_a_step_that_it_has_to_change(scanned, monkeypatch):
     def layer(x, w):
         return jnp.sin(jnp.tanh(depthwise(x, w))), None
 
@@ -94,3 +88,5 @@ def test_fit_slices_on_a_gpu_and_only_a_step_that_it_has_to_change(scanned, monk
     assert convs(fitted, weights, x) > 2 * on_the_cpu
     assert error(fitted(weights, x), step(weights, x)) < 1e-5
     assert convs(convmagic.fit(step, x.nbytes * 90), weights, x) == convs(step, weights, x)
+    monkeypatch.setattr(jax, "device_count", lambda: 2)
+    assert convs(convmagic.fit(step, budget), weights, x) < 1.5 * on_the_cpu

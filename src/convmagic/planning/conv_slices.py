@@ -6,7 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from convmagic.planning.program import CONV, Op, Program, can_rebuild, whole_bytes
+from convmagic.planning.program import CONV, Op, Program, can_rebuild
 
 _LARGEST = 0.02  # of the budget, for a slice's input and output together
 _MOST_SLICES = 16  # each is compiled
@@ -33,10 +33,7 @@ def _sliced(op: Op, budget: int) -> Op:
         return replace(op, bodies=[body], rebuilt=True)
     if op.name != CONV or op.equation.params["feature_group_count"] == op.equation.params["batch_group_count"]:
         return op
-    tensors = (*op.inputs, *op.outputs)
-    if any(value.bytes < whole_bytes(value.aval) for value in tensors):  # its slices would move between the devices
-        return op
-    wanted = math.ceil(sum(value.bytes for value in tensors) / (budget * _LARGEST))
+    wanted = math.ceil(sum(value.bytes for value in (*op.inputs, *op.outputs)) / (budget * _LARGEST))
     slices = min(wanted, _MOST_SLICES, op.inputs[0].aval.shape[_batch_axis(op)])
     return replace(op, slices=slices) if slices > 1 else op
 
