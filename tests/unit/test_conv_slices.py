@@ -1,4 +1,4 @@
-"""On a GPU, `fit` gives a large grouped conv its batch in slices."""
+"""On a GPU, `fit` takes a large grouped conv's filter gradient in slices of the batch."""
 
 import random
 
@@ -9,8 +9,7 @@ import pytest
 from jax import lax
 
 import convmagic
-from convmagic.planning import fitting
-from convmagic.planning.conv_slices import with_sliced_convs
+from convmagic.planning import conv_slices, fitting
 from convmagic.planning.program import read
 from convmagic.planning.running import run
 
@@ -25,8 +24,13 @@ def convs(function, *args):
     return jax.jit(function).lower(*args).as_text().count("stablehlo.convolution")
 
 
-def sliced(function, budget, *args):
-    program = with_sliced_convs(read(jax.make_jaxpr(function)(*args)), budget)
+def filter_gradients(function, *args):
+    """Of a conv with 8 groups."""
+    return jax.jit(function).lower(*args).as_text().count("batch_group_count = 8")
+
+
+def sliced(function, *args):
+    program = conv_slices.with_sliced_convs(read(jax.make_jaxpr(function)(*args)))
     return lambda *args: run(program, *args)
 
 
@@ -41,7 +45,7 @@ def depthwise(x, w):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_random_grouped_convs_and_their_gradients_give_the_same_numbers(seed):
+def test_random_grouped_convs_and_their_gradients_give_the_same_numbers(seed, monkeypatch):
     rng = random.Random(seed)
     sides, groups, dtype = rng.choice(["W", "HW"]), rng.randint(2, 4), rng.choice(["f4", "bfloat16"])
     axes = tuple("".join(rng.sample(names + sides, 2 + len(sides))) for names in ("NC", "IO", "NC"))
@@ -57,19 +61,24 @@ def test_random_grouped_convs_and_their_gradients_give_the_same_numbers(seed):
         y, backward = jax.vjp(conv, x, w)
         return y, *backward(y)
 
-    ours = sliced(step, x.nbytes * rng.choice([1, 20, 40]), x, w)
-    assert convs(step, x, w) == 3 < 6 <= convs(ours, x, w) <= 3 * 16
+    monkeypatch.setattr(conv_slices, "_LARGEST", x.size // rng.choice([2, 3, 40]))
+    ours = sliced(step, x, w)
+    assert convs(step, x, w) == 3 < convs(ours, x, w) <= 2 + 16
     for a, b in zip(jax.jit(ours)(x, w), jax.jit(step)(x, w), strict=True):
         assert error(a, b) < (1e-6 if dtype == "f4" else 2**-7)
 
 
-def test_a_small_conv_an_ordinary_one_and_a_single_example_stay_whole():
-    def ordinary(x, w):
-        return lax.conv_general_dilated(x, w, (1,), "SAME", None, None, ("NWC", "WIO", "NWC"))
+@pytest.mark.parametrize(
+    ("batch", "length", "groups", "slices"),
+    [(182, 3136, 96, 1), (432, 3136, 96, 2), (700, 3136, 96, 4), (7000, 3136, 96, 16), (1, 2**22, 96, 1), (700, 3136, 1, 1)],
+)
+def test_only_the_filter_gradient_of_a_large_grouped_conv_is_sliced(batch, length, groups, slices):
+    def conv(x, w):
+        return lax.conv_general_dilated(x, w, (1,), "SAME", None, None, ("NWC", "WIO", "NWC"), groups)
 
-    x, w = numbers(8, 32, 4), numbers(3, 1, 4)
-    cases = [(depthwise, 2**30, x, w), (ordinary, 1, x, numbers(3, 4, 4)), (depthwise, 1, x[:1], w)]
-    assert [convs(sliced(*case), *case[2:]) for case in cases] == [1, 1, 1]
+    step = jax.value_and_grad(lambda x, w: conv(x, w).sum(), (0, 1))
+    x, w = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in ((batch, length, 96), (7, 96 // groups, 96)))
+    assert convs(sliced(step, x, w), x, w) == 2 + slices
 
 
 @pytest.mark.parametrize("scanned", [False, True])
@@ -82,11 +91,13 @@ def test_fit_slices_on_one_gpu_and_only_a_step_that_it_has_to_change(scanned, mo
 
     step, weights, x = jax.jit(jax.grad(loss)), numbers(12, 3, 1, 8), numbers(3, 512, 8)
     budget = x.nbytes * 22  # as written, it needs 27 or more
-    on_the_cpu = convs(convmagic.fit(step, budget), weights, x)
+    monkeypatch.setattr(conv_slices, "_LARGEST", x.size // 3)
+    whole = 1 if scanned else len(weights)
+    assert filter_gradients(convmagic.fit(step, budget), weights, x) == whole
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     fitted = convmagic.fit(step, budget)
-    assert convs(fitted, weights, x) > 2 * on_the_cpu
+    assert filter_gradients(fitted, weights, x) == 3 * whole
     assert error(fitted(weights, x), step(weights, x)) < 1e-5
     assert convs(convmagic.fit(step, x.nbytes * 90), weights, x) == convs(step, weights, x)
     monkeypatch.setattr(jax, "device_count", lambda: 2)
-    assert convs(convmagic.fit(step, budget), weights, x) < 1.5 * on_the_cpu
+    assert filter_gradients(convmagic.fit(step, budget), weights, x) == whole

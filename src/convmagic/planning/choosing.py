@@ -35,7 +35,7 @@ def choose(
     def finished(version: Program) -> Program:
         # A trace need not show that its batch is spread over several GPUs, and slices would move between them.
         on_one_gpu = need.on_gpu and jax.device_count() == 1
-        return with_sliced_convs(version, budget) if on_one_gpu and version is not whole else version
+        return with_sliced_convs(version) if on_one_gpu and version is not whole else version
 
     tried: dict[float, Need] = {}  # by their work, which tells the versions apart
     aim = 1.0

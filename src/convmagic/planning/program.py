@@ -71,7 +71,7 @@ class Op:
     repeatable: bool = True  # running it twice gives the same, and does nothing else
     rebuilt: bool = False  # its body is no longer that of its equation
     again: bool = False  # it makes a value anew
-    slices: int = 1  # of the batch, which a conv takes one at a time
+    slices: int = 1  # of the batch, over which a filter's gradient is summed
 
 
 @dataclass(eq=False)
