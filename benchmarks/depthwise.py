@@ -1,26 +1,27 @@
-"""Times ConvNeXt's first depthwise conv and its two gradients alone, to tell why they are slow in a large batch.
+"""Times a 7x7 depthwise conv and its two gradients alone. By default it is ConvNeXt's first.
 
-    XLA_PYTHON_CLIENT_MEM_FRACTION=0.14 python benchmarks/depthwise.py 64 290 432 700 700:4
-    XLA_PYTHON_CLIENT_MEM_FRACTION=0.9 python benchmarks/depthwise.py 432 700
+    XLA_PYTHON_CLIENT_MEM_FRACTION=0.14 python benchmarks/depthwise.py 340 432 700 700:4
+    XLA_PYTHON_CLIENT_MEM_FRACTION=0.14 python benchmarks/depthwise.py --side 28 --channels 192 1300 1500
+    XLA_PYTHON_CLIENT_MEM_FRACTION=0.9 python benchmarks/depthwise.py 700
 
 Each argument is a batch, with the number of slices to run it in. If the large pool is fast and its `scratch MiB` is
 large, cuDNN lacked scratch space in the small one. If both are slow, it has no fast kernel for that size.
 """
 
+import argparse
 import json
-import sys
 import timeit
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 
-SIDE, CHANNELS, WINDOW = 56, 96, 7
+WINDOW = 7
 
 
 def conv(x, w):
     axes = ("NHWC", "HWIO", "NHWC")
-    return jax.lax.conv_general_dilated(x, w, (1, 1), "SAME", dimension_numbers=axes, feature_group_count=CHANNELS)
+    return jax.lax.conv_general_dilated(x, w, (1, 1), "SAME", dimension_numbers=axes, feature_group_count=x.shape[3])
 
 
 # name -> (the computation, how the results of its slices are joined)
@@ -37,9 +38,9 @@ def in_slices(name, slices, x, w, g):
     return join([compute(x_part, w, g_part) for x_part, g_part in parts])
 
 
-def measure(name, batch, slices=1):
-    x, g = (jnp.ones((batch, SIDE, SIDE, CHANNELS), jnp.bfloat16) for _ in range(2))
-    w = jnp.ones((WINDOW, WINDOW, 1, CHANNELS), jnp.bfloat16)
+def measure(name, side, channels, batch, slices=1):
+    x, g = (jnp.ones((batch, side, side, channels), jnp.bfloat16) for _ in range(2))
+    w = jnp.ones((WINDOW, WINDOW, 1, channels), jnp.bfloat16)
     compiled = jax.jit(partial(in_slices, name, slices)).lower(x, w, g).compile()
     seconds = min(timeit.repeat(lambda: compiled(x, w, g).block_until_ready(), number=1, repeat=4))
     scratch = compiled.memory_analysis().temp_size_in_bytes  # with slices, this holds their copies too
@@ -47,6 +48,12 @@ def measure(name, batch, slices=1):
 
 
 if __name__ == "__main__":
-    for argument in sys.argv[1:]:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("batches", nargs="+", metavar="BATCH[:SLICES]")
+    parser.add_argument("--side", type=int, default=56)
+    parser.add_argument("--channels", type=int, default=96)
+    options = parser.parse_args()
+    for argument in options.batches:
         for name in PASSES:
-            print(argument, name, json.dumps(measure(name, *map(int, argument.split(":")))), flush=True)
+            figures = measure(name, options.side, options.channels, *map(int, argument.split(":")))
+            print(argument, name, json.dumps(figures), flush=True)

@@ -70,7 +70,14 @@ def test_random_grouped_convs_and_their_gradients_give_the_same_numbers(seed, mo
 
 @pytest.mark.parametrize(
     ("batch", "length", "groups", "slices"),
-    [(182, 3136, 96, 1), (432, 3136, 96, 2), (700, 3136, 96, 4), (7000, 3136, 96, 16), (1, 2**22, 96, 1), (700, 3136, 1, 1)],
+    [
+        (182, 3136, 96, 1),
+        (432, 3136, 96, 2),
+        (700, 3136, 96, 4),
+        (7000, 3136, 96, 16),
+        (1, 2**22, 96, 1),
+        (700, 3136, 1, 1),
+    ],
 )
 def test_only_the_filter_gradient_of_a_large_grouped_conv_is_sliced(batch, length, groups, slices):
     def conv(x, w):
