@@ -9,12 +9,13 @@ GIB = 2**30
 START = """\
 import functools, weakref, jax, numpy
 from support import fake_gpu, sampling
-fake_gpu.set_neighbour(0); fake_gpu.follow_arrays(); sampling.stop_clock()
+sampling.stop_clock(); fake_gpu.set_neighbour(0); fake_gpu.follow_arrays()
 weighings = sampling.count_weighings()
 def gib(count): return jax.device_put(numpy.ones(count * 256, "f4"))
 """
 FAIL = "raise fake_gpu.xla_error('RESOURCE_EXHAUSTED: Out of memory while trying to allocate 2.00GiB.')"
 LEAK = f"""\
+sampling.tick()  # so the history has the jump that the data makes, which is no part of the leak
 data, kept = gib(10), []
 for step in range(45):
     kept.append(gib(2)); sampling.tick()
@@ -89,6 +90,7 @@ def test_leaks_are_told_once_while_they_run_and_nothing_else_is(start_kernel, tm
     assert "runs grows by 6 GiB a cell" in warning
 
     # A restart stops the thread first, so that the notebook's variables are still finalised.
+    sampling(kernel, "sample_freely()")
     kernel.ok("class Last:\n    def __del__(self, open=open): open('finalised', 'w').close()\nlast = Last()")
     kernel.restart_with(lambda: kernel.ok("from support import seams; seams.restart(ROUND='2')"))
     kernel.ok("pass")
@@ -119,6 +121,7 @@ def test_the_thread_starts_no_framework_outlives_a_sick_driver_and_ends_with_the
     summary, _, in_use = sampling(kernel, "watch()")
     assert ("since PyTorch started" in summary, in_use) == (True, 5 * GIB)
 
+    sampling(kernel, "sample_freely()")
     kernel.ok(
         "import os, threading\nstuck, cured = threading.Event(), threading.Event()\n"
         "sys.modules['pynvml'].nvmlDeviceGetCount = lambda: (stuck.set(), cured.wait(), 1)[2]\nstuck.wait()\n"

@@ -9,6 +9,7 @@ from IPython import get_ipython
 from convmagic.session import sampler
 
 _now = 0.0
+_ticking = False
 
 
 def _sampler():
@@ -16,24 +17,34 @@ def _sampler():
 
 
 def stop_clock():
-    """From now on the history's time passes only in `tick`."""
+    """From now on time passes, and the thread samples, only in `tick`. Else the history would vary between runs."""
     global _now
-    _now = time.monotonic()
-    sampler.time = SimpleNamespace(monotonic=lambda: _now, thread_time=time.thread_time)
-    sampler._SHORTEST_GAP = 0
+    may_have_started = sampler._may_have_started
+    with _sampler()._sampling:
+        _now = time.monotonic()
+        sampler.time = SimpleNamespace(monotonic=lambda: _now, thread_time=time.thread_time)
+        sampler._SHORTEST_GAP = 0
+        sampler._may_have_started = lambda: _ticking and may_have_started()
 
 
 def tick(seconds=0.5):
     """Returns once the thread has taken a sample at the new time, and shown any warning."""
-    global _now
+    global _now, _ticking
     _now += seconds
-    for _ in range(2):  # the first may have been under way
+    _ticking = True
+    for _ in range(2):  # the thread shows a warning between one sample and the next
         count = _newest()
         while _newest() is count:
             _sampler()._wake.set()
             time.sleep(0.001)
     with _sampler()._sampling:
-        pass
+        _ticking = False
+
+
+def sample_freely():
+    """The thread samples whenever it wakes, as it does for a user."""
+    global _ticking
+    _ticking = True
 
 
 def _newest():

@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import pairwise
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from support.histories import GIB, LIMIT, TOTAL, as_they_grow, made
 
@@ -35,6 +35,18 @@ def test_a_leak_is_found_in_time_and_its_end_is_foreseen(base, step, calm, lengt
     left = calm + length - history.samples[-1].time
     assert left > length * 0.15
     assert climb.left == pytest.approx(left, rel=0.3)
+
+
+@few
+@given(st.floats(0.02, 0.3), st.just(0) | st.floats(0, 0.5), st.floats(10, 200), seeds)
+@example(size=0.1, when=0, length=22.5, seed=0)
+def test_a_dataset_that_loads_before_or_during_a_leak_is_no_part_of_its_rate(size, when, length, seed):
+    def in_use(time):
+        return (1 - size) * time / length + size * (time > when * length)
+
+    climbs = [climb for history in as_they_grow(in_use, length, seed=seed) if (climb := find_climb(history))]
+    assert climbs or when
+    assert [climb.rate for climb in climbs] == pytest.approx([(1 - size) * LIMIT / length] * len(climbs), rel=0.01)
 
 
 def test_a_slow_leak_is_found_early():

@@ -7,6 +7,7 @@ so a climb counts once it has gone further than such loads do.
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Mapping
 from itertools import pairwise
+from statistics import median
 from typing import Literal
 
 from convmagic.model.history import Climb, History
@@ -65,15 +66,17 @@ def _climbs(history: History, clock: Literal["running", "cells"]) -> Iterator[Cl
         rise = level - first
         if rise < limit * _LEAST_RISE or level >= limit or rise < (limit - first) * _FAR_IF_SLOW / 2:
             continue
-        tops = [max(highs[begin:end]) for begin, end in pairwise(edges)]
-        steps = [(after - before) * _PARTS / rise for before, after in pairwise(tops)]
+        tops = [max(range(begin, end), key=highs.__getitem__) for begin, end in pairwise(edges)]
+        steps = [(highs[after] - highs[before]) * _PARTS / rise for before, after in pairwise(tops)]
         slows = sum(steps[-2:]) < 1.4 or sum(steps[-3:]) < 2.5  # as a warm-up does. An even step is 1.
         is_steady = min(steps) >= 0.3 and max(steps) <= 2 and not slows
         stays = min(lows[edges[-2] :]) - min(lows[edges[0] : edges[2]]) >= rise / 2
         # The next tooth of a saw: this cell has been as high, and has come down by itself.
         seen = any(s.cells == samples[-1].cells and s.low >= level - rise / _PARTS for s in samples[: edges[0]])
         if is_steady and stays and not seen:
-            yield Climb(clock, length, samples[edges[1] - 1].time, first, level, limit)
+            # The median leaves out a single jump, such as a dataset that loads as the leak begins.
+            rate = median((highs[b] - highs[a]) / (times[b] - times[a]) for a, b in pairwise(tops))
+            yield Climb(clock, length, samples[edges[1] - 1].time, first, level, limit, rate)
 
 
 def _starts(times: list[float], shortest: float) -> Iterator[float]:

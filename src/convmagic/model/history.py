@@ -46,10 +46,7 @@ class Climb:
     start: int
     level: int
     limit: int
-
-    @property
-    def rate(self) -> float:
-        return (self.level - self.start) / self.length
+    rate: float  # bytes for each unit of that clock
 
     @property
     def left(self) -> float:
