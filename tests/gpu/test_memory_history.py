@@ -28,9 +28,9 @@ cpu_share = (cpu_seconds() - cpu_before) / ((time.perf_counter() - began) / 2)
 """
 LEAK = """\
 import jax.numpy as jnp
-outputs = []
+data, outputs, tries = jnp.ones(8 * {count}), [], []
 while True:
-    last_try = time.time()  # XLA then tries for 10 s before it raises
+    tries.append(time.time())  # XLA then tries for 10 s before it raises
     outputs.append(jnp.ones({count}).block_until_ready())
     time.sleep(0.1)
 """
@@ -55,16 +55,19 @@ def test_a_steady_loop_is_quiet_and_a_leak_is_told_in_time(start_kernel, usable)
     tell(f"step with the sampler / without: {ratio:.4f}, from {[(round(a, 3), round(b, 3)) for a, b in pairs]} ms")
     tell(f"the sampler's thread took {cpu_share:.3%} of a core")
 
-    cell = kernel.run(LEAK.format(count=usable // 2 // 100 // 4))  # 100 arrays fill the pool
+    count = usable // 2 // 100 // 4  # 100 arrays fill the pool
+    cell = kernel.run(LEAK.format(count=count))
     (warning,) = warnings(cell)
-    text, real = warning["data"]["text/plain"], kernel.value("last_try") - warning["sent_at"]
+    tries = kernel.value("tries[1:]")  # the first one compiles
+    text, real = warning["data"]["text/plain"], tries[-1] - warning["sent_at"]
+    rate = 4 * count * (len(tries) - 1) / (tries[-1] - tries[0]) / 2**30
     predicted = int(re.search(r"in about (\d+) s", text)[1])
-    tell(f"{text}\nit failed {real:.1f} s after the warning, which had said {predicted} s")
+    tell(f"{text}\nit grew by {rate:.2f} GiB a second, and failed {real:.1f} s after a warning of {predicted} s")
+    save("leak-history.json", kernel.seam("recording()"))
     assert (cell.status, kernel.report()["cause"]) == ("error", "out-of-memory")
-    assert "outputs grows by" in text
+    assert float(re.search(r"outputs grows by ([\d.]+) GiB a second", text)[1]) == pytest.approx(rate, rel=0.15)
     assert real > 0
 
-    save("leak-history.json", kernel.seam("recording()"))
     history = kernel.value("__import__('support.sampling').sampling.at_failure()")
     ramp = [used for _, used, _ in history if 0.1 < used / (usable / 2) < 0.9]
     assert len(ramp) >= 8

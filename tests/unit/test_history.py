@@ -1,5 +1,6 @@
 """The history of memory: its thinning, the leak detector, and its plot."""
 
+import json
 import math
 import re
 from dataclasses import replace
@@ -8,10 +9,12 @@ from itertools import pairwise
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from support.fake_gpu import RECORDED
 from support.histories import GIB, LIMIT, TOTAL, as_they_grow, made
 
 from convmagic.diagnosis.climb import find_climb, growing_variable, ripeness
 from convmagic.model.history import MOST_SAMPLES, History, Leak, Sample
+from convmagic.model.stored import from_json
 from convmagic.views.history import history_plot
 from convmagic.views.leak import leak_html, leak_text
 
@@ -47,6 +50,12 @@ def test_a_dataset_that_loads_before_or_during_a_leak_is_no_part_of_its_rate(siz
     climbs = [climb for history in as_they_grow(in_use, length, seed=seed) if (climb := find_climb(history))]
     assert climbs or when
     assert [climb.rate for climb in climbs] == pytest.approx([(1 - size) * LIMIT / length] * len(climbs), rel=0.01)
+
+
+def test_a_leak_that_followed_a_dataset_on_an_h100():
+    whole = from_json(History, json.loads((RECORDED / "gpu-suite/leak-history.json").read_text())["history"])
+    _, climb = first_leak(replace(whole, samples=whole.samples[:count]) for count in range(len(whole.samples)))
+    assert climb.rate == pytest.approx(3.86 * GIB, rel=0.05)  # as the loop timed itself
 
 
 def test_a_slow_leak_is_found_early():
