@@ -530,6 +530,9 @@ def test_accumulating_says_when_it_changes_the_results_and_its_code_runs(kernel)
     kernel.ok("sys.modules.update({'optax': hidden} if hidden else {})\n" + option["code"])
     assert "stay the same" in option["cost"]
     assert kernel.value("np.allclose(accumulated(plain, w, x), plain(w, x), 1e-3)")
+    factor = re.search(r"If it is a sum, multiply it by (\d+)", option["cost"])[1]
+    kernel.ok("def summed(factor): return jax.grad(lambda w, x: factor * jnp.tanh(x @ w).sum())")
+    assert kernel.value(f"np.allclose(accumulated(summed({factor}), w, x), summed(1)(w, x), 1e-3)")
 
 
 def test_weights_under_pmap_count_whole_on_each_device(kernel):

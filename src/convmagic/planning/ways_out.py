@@ -134,7 +134,12 @@ class WaysOut:
         parts = next((n for n in counts if need_in(n) <= self.available), None)
         if parts is None:
             return None
-        cost = "The same work in smaller pieces. The results stay the same, up to rounding."
+        # A trace does not tell a mean from a sum, since any factor may stand in the loss.
+        cost = "The same work in smaller pieces. The results stay the same, up to rounding, if " + (
+            "the step averages its parts' mean losses, or adds their summed ones."
+            if loops
+            else f"the loss is a mean over the examples. If it is a sum, multiply it by {parts}."
+        )
         if any(self._batch_statistics()):
             cost = "The results change: the step takes statistics over the batch, as batch norm does."
         elif any(value.growth > 1 for op in program.forward_ops() for value in op.outputs):
