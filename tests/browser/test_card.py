@@ -161,7 +161,9 @@ def test_a_step_that_does_not_fit_is_drawn_and_a_click_fits_it(open_notebook):
     notebook.run(0, 1, 2)
     expect(notebook.card.get_by_role("img", name="The step's memory peaks at")).to_be_visible()
     expect(notebook.card.get_by_role("row").filter(has_text="jnp.tanh(x @ w)").first).to_be_visible()
-    gallery.assert_readable(notebook.page, {"cm-picture", "cm-limit", "cm-amounts"})
+    gallery.assert_readable(notebook.page, {"cm-limit-key", "cm-amounts"})
+    label, picture = (notebook.card.locator(part).bounding_box() for part in (".cm-limit-key", ".cm-picture"))
+    assert label["y"] + label["height"] <= picture["y"]
     notebook.button("Recompute activations").click()
     expect(notebook.status).to_contain_text("step = convmagic.fit(step)")
     notebook.run(3)

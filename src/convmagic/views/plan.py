@@ -58,16 +58,13 @@ def _picture(plan: Plan) -> Html | None:
         return tag("span", style=style + f"background-color:{'#3b62e0' if at < turn else '#9db4f5'}", title=size(used))
 
     said = f"The step's memory peaks at {size(max(plan.curve))}" + (f", against {size(limit)}" if limit else "")
-    line = (
-        tag("div.limit", tag("span", f"{size(limit)} available"), style=f"bottom:{limit * _HEIGHT // top}px")
-        if limit
-        else None
-    )
+    line = tag("div.limit", style=f"bottom:{limit * _HEIGHT // top}px") if limit else None
     passes = [
         tag("span", "forward pass", style=f"display:inline-block;min-width:7em;width:{turn * 100 // len(plan.curve)}%"),
         "backward pass",
     ]
     return join(
+        tag("p.limit-key", f"{size(limit)} available") if limit else None,  # on the line, bars could cover it
         tag(
             "div.picture",
             [bar(*point) for point in enumerate(plan.curve)],
