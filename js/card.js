@@ -1,7 +1,9 @@
-// The live card. Python draws all of it; this file fills the slots and carries clicks. kernel_link.js comes before it.
+// The live card. Python draws all of it; this file fills the slots and carries clicks. kernel_link.js and page.js
+// come before it.
 //
-// To the kernel:   watch {view, sight}, hello, ask {click}, act {action, skip, token}, log, folded-log, bug-report
-// From the kernel: heard {reveal}, pulse, token {token, click}, acted {fresh}, retire,
+// To the kernel:   watch {view, sight, page}, hello, ask {click}, act {action, token, page, choose, yes, skip},
+//                  page {view, page}, log, folded-log, bug-report
+// From the kernel: heard {reveal}, pulse, token {token, click}, acted {fresh}, unsaved {html}, run {view, ids}, retire,
 //                  and log, folded-log or bug-report {text}
 
 const ANSWER_MS = 3_000;
@@ -19,6 +21,7 @@ const NOT_CONFIRMED = [
   "The restart was not confirmed.",
   "Restart the kernel yourself, and run these lines before JAX does anything:",
 ];
+const EDITED = ["The cells were edited during the restart, so no cell ran.", "Run the notebook again from the top."];
 const FILE_NAMES = { log: "convmagic.log", "bug-report": "convmagic-report.md" };
 const SILENT = "The kernel did not answer: a cell is running, or this card belongs to an earlier kernel.";
 const LOG_PENDING = "The kernel has the log. It shows here once no cell is running, unless that kernel is gone.";
@@ -117,14 +120,11 @@ function sortBy(header) {
  * It leaves alone a user who has moved on: one who scrolls, types, or is more than a screen away.
  */
 function revealer(root, signal) {
-  let movedOn = false;
-  for (const event of ["wheel", "touchmove", "keydown", "pointerdown"]) {
-    document.addEventListener(event, () => (movedOn = true), { signal, capture: true, passive: true, once: true });
-  }
+  const movedOn = watchUser(signal);
   const reveal = () => {
     const { top, bottom, height } = root.getBoundingClientRect();
     const reach = document.activeElement?.isContentEditable ? 0 : innerHeight;
-    if (movedOn || !height || bottom < -reach || top > innerHeight + reach) return;
+    if (movedOn() || !height || bottom < -reach || top > innerHeight + reach) return;
     root.scrollIntoView({ block: height > innerHeight * 0.75 ? "start" : "nearest" });
   };
   return () => REVEAL_MS.forEach((delay) => setTimeout(reveal, delay));
@@ -143,7 +143,9 @@ function render({ model, el }) {
   const phase = () => (gone ? "gone" : model.get("phase"));
   const knowsOfEnds = watchKernel(model, lifetime.signal, () => ((gone = true), showCard()));
   const silence = element("p", "cm-warning cm-silence");
-  const sight = reportSight(model, root, lifetime.signal, (since) => {
+  const view = Math.random().toString(36).slice(2);
+  const panel = () => findPanel(model, el);
+  const sight = reportSight(model, root, view, panel, lifetime.signal, (since) => {
     const isSilent = since && ["ready", "spent"].includes(phase());
     root.classList.toggle("cm-silent", Boolean(isSilent));
     if (!isSilent || knowsOfEnds) return silence.remove();
@@ -159,14 +161,39 @@ function render({ model, el }) {
   let click = null;
   let restartTimer = null;
 
+  let offeredPage = null; // the notebook, and its cells as the new kernel was told them
+
+  /** What has the focus is about to go, which would send the focus to the top of the page. */
+  const keepFocusFrom = (part) => part.contains(document.activeElement) && slot("status").focus({ preventScroll: true });
   const showStatus = () => {
+    keepFocusFrom(slot("status"));
     if (phase() === "gone") slot("status").replaceChildren(problemBox(GONE));
     else slot("status").innerHTML = model.get("status");
+  };
+  const showUnsaved = (html) => {
+    keepFocusFrom(slot("unsaved"));
+    slot("unsaved").innerHTML = html;
+    if (!slot("unsaved").querySelector(".cm-question")) return;
+    slot("unsaved").focus({ preventScroll: true });
+    slot("unsaved").scrollIntoView({ block: "nearest" });
+  };
+  const offerPage = async () => {
+    const found = await panel();
+    offeredPage = found && { panel: found, cells: readPage(found) };
+    if (found) send(model, { type: "page", view, page: offeredPage.cells });
+  };
+  const runPage = (ids) => {
+    const { panel, cells } = offeredPage;
+    const texts = (page) => JSON.stringify(page.filter((cell) => ids.includes(cell.id)));
+    if (texts(cells) === texts(readPage(panel))) runCells(panel, ids);
+    else slot("status").replaceChildren(problemBox(EDITED));
   };
   const showMemory = () => {
     if (phase() !== "gone" && model.get("memory") && slot("memory")) fill(slot("memory"), model.get("memory"));
   };
   const showPhase = () => {
+    if (root.dataset.phase === "restarting" && ["ready", "spent"].includes(phase())) offerPage();
+    if (root.dataset.phase !== phase() && slot("unsaved")?.querySelector(".cm-question")) showUnsaved("");
     root.dataset.phase = phase();
     for (const button of root.querySelectorAll('[data-action*=":"]')) {
       const works = phase() === "ready" && model.get("offered").includes(button.dataset.action.split(":")[1]);
@@ -206,13 +233,17 @@ function render({ model, el }) {
   };
   // A download asks first as well, or its file would arrive an hour later, when a cell ends.
   const awaited = new Map(); // the buttons whose text the kernel is writing, by its kind
-  const continueClick = (token) => {
-    const { action, download: kind } = click.button.dataset;
-    const unticked = click.button.closest(".cm-status, .cm-fixes")?.querySelectorAll("input:not(:checked)");
+  const continueClick = async (token) => {
+    const { action, download: kind, choose, yes } = click.button.dataset;
+    const unticked = click.button.closest(".cm-question")?.querySelectorAll("input:not(:checked)");
     clearTimeout(click.timer);
-    if (kind) awaited.set(kind, releaseButton());
+    if (kind) {
+      awaited.set(kind, releaseButton());
+      return send(model, { type: kind });
+    }
     const skip = [...(unticked ?? [])].map((box) => Number(box.value));
-    send(model, kind ? { type: kind } : { type: "act", action, skip, token });
+    const found = /^(rerun|retry)/.test(action) ? await panel() : null;
+    send(model, { type: "act", action, token, page: found && readPage(found), choose: choose !== undefined, yes, skip });
   };
   const startClick = (button) => {
     if (click || (phase() === "restarting" && !button.dataset.download)) return;
@@ -228,11 +259,12 @@ function render({ model, el }) {
     root.remove();
   };
 
-  root.addEventListener("click", ({ target }) => {
+  root.addEventListener("click", ({ target, detail }) => {
     const button = target.closest("button");
-    if (!button) return;
+    if (!button || (detail > 1 && "yes" in button.dataset)) return; // a double click must not answer its own question
     if ("copy" in button.dataset) copy(button);
     else if ("sort" in button.dataset) sortBy(button.closest("th"));
+    else if ("cancel" in button.dataset) showUnsaved("");
     else startClick(button);
   });
 
@@ -255,6 +287,8 @@ function render({ model, el }) {
       sight.heard(message.type === "heard");
       if (message.reveal) reveal();
       else if (message.type === "folded-log") log.textContent = message.text;
+      else if (message.type === "unsaved") showUnsaved(message.html);
+      else if (message.type === "run" && message.view === view) runPage(message.ids);
       else if (message.type === "retire") retire();
       else if (message.type === "acted" && click?.button.dataset.action) endClick(message.fresh);
       else if (message.type === "token" && message.click === click?.id) continueClick(message.token);

@@ -33,18 +33,17 @@ function watchKernel(model, signal, onGone) {
  * Tells the kernel whether anyone can see the card, so that it polls only then.
  * `onSilence` is given the time of its last word if it has stopped, and null when it speaks again.
  */
-function reportSight(model, root, signal, onSilence) {
-  const view = Math.random().toString(36).slice(2);
+function reportSight(model, root, view, panel, signal, onSilence) {
   let onScreen = false;
   let unanswered = false;
   let lastWord = Date.now();
   let dueSince = Date.now();
-  const report = () => {
+  const report = async () => {
     dueSince = Date.now();
     if (["restarting", "gone"].includes(model.get("phase"))) return;
     const sight = signal.aborted || document.hidden ? "gone" : onScreen ? "on-screen" : "off-screen";
     unanswered = true;
-    send(model, { type: "watch", view, sight });
+    send(model, { type: "watch", view, sight, page: !signal.aborted && Boolean(await panel()) });
   };
   const observer = new IntersectionObserver((entries) => {
     onScreen = entries.at(-1).isIntersecting;

@@ -73,8 +73,7 @@ def load_ipython_extension(shell: Any) -> None:
 
 
 def unload_ipython_extension(shell: Any) -> None:
-    # Cells that are run again go without convmagic's own commands, %reload_ext among them.
-    if (extension := getattr(shell, "_convmagic", None)) and not extension.is_rerunning:
+    if (extension := getattr(shell, "_convmagic", None)) and not extension.stays_for_a_rerun():
         del shell._convmagic
         extension.unload()
 

@@ -31,7 +31,7 @@ def assert_out_of_date(notebook):
 def test_one_click_trains_and_the_kept_fix_outlasts_an_ordinary_restart(lab, open_notebook, app):
     loop = (
         "import os\nfrom tqdm.auto import trange\nfor at in trange(4):\n    print('at', at)\n"
-        "    while at == 2 and not os.path.exists('go'): time.sleep(0.05)\nprint('trained')"
+        "    while at == 2 and not os.path.exists('go'): time.sleep(0.05)\nprint('trained' + '\\n.' * 100)"
     )
     cells = LOAD, "open('written', 'a').write('x');", f"{fake_gpu.training_cell(batch=2)}\n{loop}", "pass"
     for name in ("go", "written"):
@@ -46,19 +46,24 @@ def test_one_click_trains_and_the_kept_fix_outlasts_an_ordinary_restart(lab, ope
     assert notebook.card.bounding_box()["height"] < 530
     expect(notebook.output(2)).to_contain_text("The card above says what to do")
 
-    notebook.card.get_by_text("repeats 3 cells").click()
-    notebook.card.get_by_label("open(").uncheck()
+    expect(notebook.card.locator(".cm-now-legend")).to_contain_text("Free 3 MiB")
+
     notebook.button("Restart and run again").click()
-    expect(notebook.status).to_contain_text("at 2")
+    expect(notebook.output(2)).to_contain_text("at 2")
     expect(notebook.output(2).locator(".progress")).to_be_in_viewport()
     (lab.folder / "go").touch()
     expect(notebook.status).to_contain_text("Cured")
     expect(notebook.output(2)).to_contain_text("at 3\ntrained")
-    assert (lab.folder / "written").read_text() == "x"
+    expect(notebook.output(2)).not_to_contain_text("The card above")
+    assert ((lab.folder / "written").read_text(), notebook.counts()) == ("xx", ["1", "2", "3", ""])
 
     expect(notebook.button("Keep for this notebook")).to_be_in_viewport()
-    notebook.button("Keep for this notebook").click()
+    notebook.button("Keep for this notebook").focus()
+    notebook.page.keyboard.press("Enter")
     expect(notebook.status).to_contain_text(f"Kept for {notebook.name}")
+    expect(notebook.status).to_be_focused()
+    saved = notebook.save(lab.folder)
+    assert ("Kept for" in saved, "restart drops" in saved) == (True, False)
     notebook.restart()
     assert_out_of_date(notebook)
     notebook.command("notebook:run-all-cells")

@@ -35,7 +35,6 @@ def test_a_click_restarts_confirms_cures_and_can_be_undone(gpu_kernel):
     kernel.restart_with(lambda: kernel.click(widget, "undo"))
     assert kernel.env(FRACTION) is None
     assert "nothing to undo" in kernel.ok("%convcheck --undo").stream("stdout")
-    assert not list(kernel.folder.glob("tmp/*.json"))
 
 
 def test_a_fix_that_did_not_help_gives_way_to_the_next(start_kernel, tmp_path):

@@ -145,15 +145,3 @@ def test_what_vs_code_set_up_outlives_restarts(start_kernel, tmp_path):
         kernel.ok("%load_ext convmagic\n%cd data")
         kernel.restart_with(lambda: kernel.ok(RESTART))
         assert kernel.value(state) == fresh
-
-
-@pytest.mark.each_ipykernel
-def test_a_handover_from_the_first_release_is_still_read(start_kernel, tmp_path):
-    entry = {"fix": "smaller-pool", "title": "Restart", "cause": "headroom", "env": {FRACTION: "0.72"}}
-    handover = tmp_path / "handover.json"
-    state = {"entries": [entry], "expected_env": entry["env"], "undone": None, "evidence": {"origin": "live"}}
-    handover.write_text(json.dumps({"version": 1, **state, "log": "words", "widget_id": "old", "twin_id": "twin"}))
-    kernel = start_kernel(load=False, CONVMAGIC_HANDOVER=str(handover), **entry["env"])
-    kernel.ok("%load_ext convmagic")
-    kernel.tell("old", type="hello")
-    kernel.until(lambda: f"In force: {FRACTION}=0.72" in kernel.widgets.get("old", {}).get("status", ""))

@@ -124,10 +124,12 @@ class Kernel:
             self.manager.shutdown_kernel(now=True)
         self._log_file.close()
 
-    def start(self, code, **options):
-        request = self.client.execute(code, **options)
-        self.cells[request] = Cell()
-        return request
+    def start(self, code, metadata=None, **options):
+        content = {"code": code, "silent": False, "store_history": True, "allow_stdin": True, "stop_on_error": True}
+        message = self.client.session.msg("execute_request", content | options, metadata=metadata)
+        self.client.shell_channel.send(message)
+        self.cells[message["msg_id"]] = Cell()
+        return message["msg_id"]
 
     def finish(self, request, seconds=120):
         cell = self.cells[request]
@@ -136,12 +138,12 @@ class Kernel:
         assert cell.reply, f"the kernel died: {''.join(last_words)}"
         return cell
 
-    def run(self, code, seconds=120):
+    def run(self, code, seconds=120, **metadata):
         # Else an older ipykernel may abort the next request too, if that comes at once.
-        return self.finish(self.start(code, stop_on_error=False), seconds)
+        return self.finish(self.start(code, metadata, stop_on_error=False), seconds)
 
-    def ok(self, code, seconds=120):
-        cell = self.run(code, seconds)
+    def ok(self, code, seconds=120, **metadata):
+        cell = self.run(code, seconds, **metadata)
         assert cell.status == "ok", cell.traceback or cell.stream("stderr")
         return cell
 
@@ -187,10 +189,32 @@ class Kernel:
         self.custom_messages.remove(message)
         return message
 
-    def click(self, widget, action, skip=()):
+    def click(self, widget, action, **more):
         self.tell(widget, type="ask", click=1)
-        self.tell(widget, type="act", action=action, skip=skip, token=self.hear("token")["token"])
+        self.tell(widget, type="act", action=action, token=self.hear("token")["token"], **more)
         return self.hear("acted")
+
+    def question(self, widget, action):
+        """What a click asks."""
+        self.custom_messages.clear()
+        self.click(widget, action)
+        return self.hear("unsaved")["html"]
+
+    def agree(self, widget, action, skip=()):
+        """Clicks, and says yes to the question."""
+        self.click(widget, action, yes=re.search(r'data-yes="(\w+)"', self.question(widget, action))[1], skip=skip)
+
+    def rerun_as_a_page(self, widget, action, sources):
+        """Does JupyterLab's part of one click, for cells that ran with their places as ids. Returns the last cell."""
+        page = [{"id": str(at), "source": source} for at, source in enumerate(sources)]
+        self.restart_with(lambda: self.click(widget, action, page=page))
+        self.tell(widget, type="page", view="a", page=page)
+        requests = [self.start(sources[int(at)], {"cellId": at}) for at in self.hear("run")["ids"]]
+        return self.finish(requests[-1])
+
+    def saved(self):
+        """All that a front end would save, beside the cells' own text."""
+        return json.dumps([[cell.outputs for cell in self.cells.values()], self.widgets], default=str)
 
     def until(self, condition, seconds=30):
         return wait_for(lambda: self._pump() or condition(), seconds, pause=self._await_message)
@@ -218,6 +242,8 @@ class Kernel:
             content["sent_at"] = message["header"]["date"].timestamp()
             cell.outputs.append(content)
             self._displays[content.get("transient", {}).get("display_id")] = content
+        elif kind == "clear_output":
+            cell.outputs.clear()
         elif kind == "update_display_data":
             display = self._displays[content["transient"]["display_id"]]
             cell.drafts.append(display["data"])

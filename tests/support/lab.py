@@ -141,6 +141,22 @@ class Notebook:
             else:
                 self.page.evaluate("() => { jupyterapp.commands.execute('notebook:run-cell') }")
 
+    def edit(self, index, source):
+        cells = "jupyterapp.shell.currentWidget.content.model.cells"
+        self.page.evaluate(f"([index, source]) => {cells}.get(index).sharedModel.setSource(source)", [index, source])
+
+    def delete(self, index):
+        self.page.evaluate("index => { jupyterapp.shell.currentWidget.content.activeCellIndex = index }", index)
+        self.command("notebook:delete-cell")
+
+    def counts(self):
+        return [text.strip("[]: ") for text in self.page.locator(".jp-InputPrompt").all_text_contents()]
+
+    def save(self, folder):
+        """Returns the file's text."""
+        self.page.evaluate("() => jupyterapp.shell.currentWidget.context.save()")
+        return (folder / self.name).read_text()
+
     def output(self, index):
         return self.page.locator(".jp-Cell").nth(index).locator(".jp-OutputArea")
 

@@ -157,6 +157,12 @@ def limit_trial(seconds):
     trial.TIME_LIMIT = seconds
 
 
+def count_any_work_as_long():
+    from convmagic.session.rerun import running
+
+    running._WORK_WORTH_SAVING = 0
+
+
 def hurry_live_memory(interval, lease):
     from convmagic.notebook import live_memory
 
@@ -186,7 +192,7 @@ def show_every_status():
     from convmagic.views.status import status_box
 
     tones = ("note", "working", "done", "refused")
-    parts = {"can_undo": True, "keeping": "keep", "output": "step 1"}
+    parts = {"can_undo": True, "keeping": "keep"}
     boxes = (status_box(Status(tone, f"A status: {tone}", ("Details.",), "import os", **parts)) for tone in tones)
     [*_extension().session.board][-1].card.widget.status = "".join(boxes)
 

@@ -1,23 +1,19 @@
 """The session's offers and history, with a plain shell and a front end that only takes notes."""
 
 import asyncio
-import json
 import os
 from dataclasses import replace
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 from IPython.core.interactiveshell import InteractiveShell
 from support import recorded
-from support.fake_gpu import RECORDED
 from traitlets.config import Config
 
 from convmagic.diagnosis import diagnose
-from convmagic.model.cell_runs import CellRun
 from convmagic.model.evidence import Evidence
+from convmagic.model.rerun import RerunOptions
 from convmagic.probes import install
-from convmagic.session import HANDOVER_VARIABLE
 from convmagic.session.cell_log import CellLog
 from convmagic.session.fix_history import Applied
 from convmagic.session.front_end import CardAddress
@@ -50,13 +46,10 @@ class FrontEnd:
     busy, refusal = False, None
 
     def __init__(self):
-        self.cards, self.lines, self.restarts, self.ran = [], [], [], []
+        self.cards, self.lines, self.restarts = [], [], []
 
     def is_busy(self):
         return self.busy
-
-    def request(self):
-        return {}
 
     def show(self, report, on_click, rerun):
         return on_click and self.adopt(report, on_click, rerun, CardAddress(f"widget-{len(self.cards)}", "twin"))
@@ -75,10 +68,7 @@ class FrontEnd:
         self.restarts.append(env)
 
     def go_on(self, request, work):
-        async def run(cell, on_text):
-            self.ran.append(cell.source)
-
-        asyncio.run(work(run))
+        asyncio.run(work(None))
 
 
 class Kernel:
@@ -92,9 +82,10 @@ class Kernel:
     def run(self, source, cell_id=None, failure=None):
         self._cells.begin(SimpleNamespace(raw_cell=source, store_history=True, cell_id=cell_id))
         self._shell.history_manager.input_hist_raw.append(source)
+        error = RuntimeError() if failure else None
         if failure:
             self.session.show(failure, failed=True)
-        self.session.cell_finished(self._cells.end(passed=not failure))
+        self.session.cell_finished(self._cells.end(error), error)
 
     def restarted(self):
         (env,) = self.front_end.restarts
@@ -116,7 +107,7 @@ def kernel(monkeypatch, tmp_path):
 
 def fixed(kernel, source="train()", cell_id=None):
     kernel.run(source, cell_id, FAILURE)
-    kernel.cards[-1].click("fix:smaller-pool", ())
+    kernel.cards[-1].click("fix:smaller-pool", RerunOptions())
     return kernel.restarted()
 
 
@@ -130,7 +121,10 @@ def test_a_fix_restarts_when_its_cell_ends_and_the_next_session_confirms_the_cur
     assert (card.address.widget_id, card.told) == ("widget-0", [f"Restarted. In force: {FRACTION}={value}"])
     assert [attempt.fix for attempt in kernel.session.history.attempts()] == ["smaller-pool"]
     kernel.run("train()")
-    assert (card.told[-1], kernel.session.history.attempts()) == ("Cured: the cell that failed has run.", ())
+    assert (card.told[-1], kernel.session.history.attempts()) == (
+        "Cured: the cell that failed has run.",
+        (),
+    )
     assert "already in force" in kernel.session.apply("smaller-pool").headline
 
 
@@ -155,7 +149,7 @@ def test_an_edited_cell_that_passes_clears_the_fix_without_claiming_a_cure(kerne
 def test_a_click_that_cannot_be_obeyed_changes_nothing(kernel, state, said):
     kernel.run("train()", failure=FAILURE)
     vars(kernel.front_end).update(state)
-    kernel.cards[0].click("fix:smaller-pool", ())
+    kernel.cards[0].click("fix:smaller-pool", RerunOptions())
     assert kernel.cards[0].told[-1].startswith(said)
     assert (kernel.front_end.restarts, kernel.session.history.entries) == ([], [])
 
@@ -182,7 +176,7 @@ def test_every_card_crosses_a_restart_and_an_undo_brings_their_fixes_back(kernel
     kernel.run("evaluate()", failure=FAILURE)
     kernel = fixed(kernel)
     assert (kernel.cards[0].told, kernel.cards[0].offered) == ([SETTINGS_CHANGED], [])
-    kernel.cards[0].click("undo", ())
+    kernel.cards[0].click("undo", RerunOptions())
     kernel = kernel.restarted()
     assert [card.offered for card in kernel.cards] == [[fix.id for fix in FAILURE.fixes]] * 2
 
@@ -192,16 +186,6 @@ def test_the_oldest_of_too_many_cards_says_why_it_has_no_buttons(kernel):
         kernel.run(f"train({count})", failure=FAILURE)
     assert [bool(card.closed) for card in kernel.cards] == [True] + [False] * 8
     assert "out of date" in kernel.cards[0].closed
-
-
-def test_an_earlier_passing_run_of_the_failed_cell_is_no_cure(kernel):
-    kernel.run("train(8)", "a")
-    kernel.run("train(64)", "a", FAILURE)
-    kernel.run("after_the_failure()")
-    kernel.cards[0].click("rerun:smaller-pool", ())
-    kernel = kernel.restarted()
-    assert kernel.front_end.ran == ["train(8)", "train(64)"]
-    assert [headline.startswith("Cured") for headline in kernel.cards[0].told] == [False, False, False, True]
 
 
 def test_a_cure_is_taken_back_when_its_cell_fails_again(kernel):
@@ -217,15 +201,6 @@ def test_a_cell_whose_failing_call_is_commented_out_keeps_its_fixes(kernel):
     assert kernel.session.board.offering("smaller-pool")
 
 
-def test_the_list_names_the_cells_that_are_left_out_for_having_failed(kernel):
-    kernel.run("mended()", "a", FAILURE)
-    kernel.run("mended(1)", "a")
-    kernel.run("define(); train()", "b", FAILURE)
-    kernel.run("evaluate()", "c", FAILURE)
-    rerun = [*kernel.session.board][-1].rerun
-    assert ([cell.name for cell in rerun.cells], rerun.left_out) == (["In[2]", "In[4]"], ("In[3]",))
-
-
 def test_undoing_a_variable_of_unknown_timing_restarts(kernel):
     kernel.session.history.entries.append(Applied("other", "It", "a cause", {"OTHER": "1"}, {"OTHER": None}))
     assert kernel.session.command("undo").headline == "Restarting the kernel…"
@@ -234,32 +209,3 @@ def test_undoing_a_variable_of_unknown_timing_restarts(kernel):
 def test_a_problem_is_mentioned_once_and_no_problem_never(kernel):
     mentioned = [kernel.session.mention(report) for report in (diagnose(Evidence("warning")), FAILURE, FAILURE)]
     assert (mentioned, kernel.front_end.lines) == ([False, True, False], ["headroom"])
-
-
-def test_a_hand_over_of_version_1_is_taken_whole(kernel, tmp_path):
-    evidence = json.loads((RECORDED / "jax-0.7.2/headroom.json").read_text())["evidence"] | {"spoiled": ["state"]}
-    entry = {"fix": "smaller-pool", "title": "A fix", "cause": "headroom", "env": {FRACTION: "1"}, "failed_cell": "f()"}
-    data = {"version": 1, "entries": [entry], "expected_env": {FRACTION: "1"}, "evidence": evidence, "widget_id": "w"}
-    Path(path := tmp_path / "hand-over.json").write_text(json.dumps(data))
-    os.environ.update({HANDOVER_VARIABLE: str(path), FRACTION: "1"})
-    kernel.session.resume()
-    (offer,) = kernel.session.board
-    assert (offer.report.cause, offer.report.evidence.failed_results) == ("headroom", ("state",))
-    assert kernel.session.history.in_force("smaller-pool")
-    kernel.run("f()")
-    assert (kernel.cards[0].address.widget_id, kernel.cards[0].told[-1][:5]) == ("w", "Cured")
-
-
-@pytest.mark.parametrize(
-    ("source", "label"),
-    [
-        ("train()", "train()"),
-        ("%load_ext convmagic\n# the model\nimport jax\nmodel = Net()", "model = Net() …"),
-        ("login(token='hf_secret', user='me')  # mine", "login(token=…)  …"),
-        ("%%time\ntrain()", "train() …"),
-        ("%env HF_TOKEN=hf_secret", "%env HF_TOKEN …"),
-        ("!git clone https://secret@example.org/a", "!git clone …"),
-    ],
-)
-def test_a_cells_label_holds_no_string(source, label):
-    assert CellRun(source).label == label

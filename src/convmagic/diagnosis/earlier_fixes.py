@@ -45,7 +45,7 @@ def overwrite_warnings(env: Mapping[str, str | None], assignments: Iterable[Assi
             effect = "sets the other fraction variable, and with both set JAX runs on the CPU"
         else:
             continue
-        warnings.append(f"Change or remove {line.place}. When it runs, it {effect}: {line.place.code}")
+        warnings.append(f"Change or remove {line.place}, which sets {line.variable}. When it runs, it {effect}.")
     return tuple(warnings)
 
 

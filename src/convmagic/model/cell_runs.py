@@ -1,14 +1,13 @@
-"""The cells that a kernel has run, and those that a fix would run again."""
+"""The cells that a kernel has run, and those that a fix runs again."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 _ALIKE = 0.7  # of two sources, where the front end gives cells no id
-_OURS = re.compile(r"\s*(?:%convcheck\b.*|%(?:re|un)?load_ext\s+convmagic\s*(?:#.*)?|#.*)?")
-_CALLED = re.compile(r"\b\w+\(")
-_COMMAND = re.compile(r"[%!]+[\w./-]*(?: +[A-Za-z_-]{1,20}\b)?")
-_STRINGS = re.compile(r"""#.*|["'](?:.*["']|.*)""")  # and all between them, and comments
-_LONGEST_LABEL = 70
+_COMMAND = r"\s*(?:%convcheck\b.*|#.*)?"
+_LOAD = r"\s*%(?:re|un)?load_ext\s+convmagic\s*(?:#.*)?"
+
+Request = dict[str, str]  # the header of a cell's request, by which the front end places output
 
 
 @dataclass(frozen=True)
@@ -16,28 +15,34 @@ class CellRun:
     source: str
     number: int | None = None  # the execution count
     cell_id: str | None = None
+    began: float | None = None  # None: it ran before convmagic was loaded
     seconds: float | None = None
-    passed: bool | None = None  # None: it ran before convmagic was loaded
+    error: str | None = None  # the name of its exception
+    files: tuple[str, ...] = ()  # the paths that it wrote or removed
+    request: Request = field(default_factory=dict)
 
     @property
     def name(self) -> str:
         return f"In[{self.number}]"
 
     @property
-    def label(self) -> str:
-        """Its first line of code past the imports, less what may be a secret: a card outlasts a deleted cell."""
-        lines = [line.strip() for line in self.source.splitlines() if not _OURS.fullmatch(line)] or [""]
-        line = next((line for line in lines if not line.startswith(("import ", "from ", "%%"))), lines[0])
-        label = command[0] if (command := _COMMAND.match(line)) else _STRINGS.sub("…", line)[:_LONGEST_LABEL]
-        return label if len(lines) == 1 and len(line) <= _LONGEST_LABEL and not command else f"{label} …"
+    def key(self) -> str:
+        """The same for every run of one cell, as far as that is known."""
+        return self.cell_id or self.source
+
+    @property
+    def is_command(self) -> bool:
+        """Whether it holds nothing but %convcheck."""
+        lines = self.source.splitlines()
+        return self.source.lstrip().startswith("%%convcheck") or all(re.fullmatch(_COMMAND, line) for line in lines)
 
     @property
     def is_only_ours(self) -> bool:
-        return self.source.lstrip().startswith("%%convcheck") or all(map(_OURS.fullmatch, self.source.splitlines()))
+        return self.is_command or all(re.fullmatch(f"{_COMMAND}|{_LOAD}", line) for line in self.source.splitlines())
 
     def has_lost_a_call(self, edited: "CellRun") -> bool:
         """It may be the one that failed."""
-        before, after = (set(_CALLED.findall(re.sub(r"(?m)^\s*#.*", "", run.source))) for run in (self, edited))
+        before, after = (set(re.findall(r"\b\w+\(", re.sub(r"(?m)^\s*#.*", "", run.source))) for run in (self, edited))
         return not before <= after
 
     def is_same_cell(self, other: "CellRun") -> bool:
@@ -53,11 +58,17 @@ class CellRun:
 
 
 @dataclass(frozen=True)
-class Rerun:
+class Trail:
+    """The cells that led to a card."""
+
     earlier: tuple[CellRun, ...] = ()
-    failed: CellRun | None = None
-    left_out: tuple[str, ...] = ()  # the names of other cells that failed, and have not passed since
+    last: CellRun | None = None  # the one that shows the card
+    has_failed: bool = False
 
     @property
-    def cells(self) -> tuple[CellRun, ...]:
-        return (*self.earlier, self.failed) if self.failed and not self.failed.is_only_ours else self.earlier
+    def failed(self) -> CellRun | None:
+        return self.last if self.has_failed else None
+
+    @property
+    def can_rerun(self) -> bool:
+        return self.last is not None and not all(run.is_only_ours for run in (*self.earlier, self.last))

@@ -37,6 +37,18 @@ def unread(names: Collection[str], read: Iterable[str]) -> bool:
     return all(name in TIMED or is_misspelt(name) for name in names) and set(names).isdisjoint(read)
 
 
+def read_by(started: Collection[str]) -> list[str]:
+    """The variables that it is too late to change once these parts of the frameworks have started."""
+    readers = {
+        "jax": (PLATFORMS, "JAX_PLATFORM_NAME"),
+        "jax's backend": RELEVANT,
+        "torch": (*TORCH_ALLOCATORS, *TENSORFLOW_ONLY),
+        "tensorflow": (*TORCH_ALLOCATORS, *TENSORFLOW_ONLY),
+        "torch.cuda": (VISIBLE_DEVICES, CUBLAS_WORKSPACE),
+    }
+    return [name for part in started for name in readers[part]]
+
+
 def preallocates(env: Mapping[str, str]) -> bool:
     return env.get(PREALLOCATE) not in ("false", "False", "0")
 

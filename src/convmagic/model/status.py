@@ -3,16 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from convmagic.model.cell_runs import CellRun, Rerun
 from convmagic.model.fix import Env, env_lines
-
-
-@dataclass(frozen=True)
-class Retry:
-    """Cells that were being run again, and stopped before the one that had failed was through."""
-
-    fix: str
-    rerun: Rerun
 
 
 @dataclass(frozen=True)
@@ -24,9 +15,7 @@ class Status:
     can_undo: bool = False
     undo_restarts: bool = True  # once JAX has started
     keeping: Literal["keep", "forget"] | None = None  # what is on offer for the settings in force
-    cells: tuple[CellRun, ...] = ()  # those that will be run again
-    output: str = ""  # the last lines of the one that runs
-    retry: Retry | None = None
+    retry: str | None = None  # the fix whose cells stopped before the one that had failed was through
 
 
 def cannot_restart(reason: str, env: Env) -> Status:

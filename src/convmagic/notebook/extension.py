@@ -28,9 +28,10 @@ class Extension:
         self.shell = shell
         self._cells: list[str] = []  # the running cell's source, and those of cells that it runs in turn
         self._explained: tuple[str, Report] | None = None
-        self._failed_inside = False
+        self._inner_error: BaseException | None = None
         self._outputs = Outputs(shell)
-        self._cell_log: CellLog = vars(shell).setdefault(CELLS_ATTRIBUTE, CellLog(shell))
+        self._cell_log: CellLog = getattr(shell, CELLS_ATTRIBUTE, None) or CellLog(shell)
+        setattr(shell, CELLS_ATTRIBUTE, self._cell_log)
         self._start = JaxStart()
         self._watch = CompileWatch(self._before_compiling)
         self._sampler = Sampler(shell, lambda data: self._outputs.publisher.publish(data))
@@ -44,6 +45,8 @@ class Extension:
         loading = shell.displayhook.exec_result
         if loading:
             self._cell_log.loaded_by(loading.info)
+            self._cell_log.note_load()
+        self._cell_log.awaits_load = False
         if HANDOVER_VARIABLE in os.environ and self._outputs.in_kernel:
             with contextlib.suppress(OSError, ValueError):  # the old card's time limit tells the user
                 self.session.resume()
@@ -74,9 +77,11 @@ class Extension:
 
         return ConvGuard(self.shell, lambda: self.session.history.attempts(), saw_jax_start=not self._start.missed)
 
-    @property
-    def is_rerunning(self) -> bool:
-        return hasattr(self.shell, SESSION_ATTRIBUTE) and self.session.is_rerunning
+    def stays_for_a_rerun(self) -> bool:
+        """At a %reload_ext, which would forget the cells that are running again."""
+        if stays := hasattr(self.shell, SESSION_ATTRIBUTE) and self.session.is_rerunning:
+            self._cell_log.note_load()
+        return stays
 
     def unload(self) -> None:
         if vars(self.shell.extension_manager).get("load_extension") == self._load_again:
@@ -99,6 +104,7 @@ class Extension:
         answer = self._load_extension(name)
         is_typed = (name, answer) == ("convmagic", "already loaded") and self._cell_log.is_running
         if is_typed and hasattr(self.shell, SESSION_ATTRIBUTE):
+            self._cell_log.note_load()
             with contextlib.suppress(Exception):
                 return None if getattr(self.shell, SESSION_ATTRIBUTE).loaded_again() else answer
         return answer
@@ -137,8 +143,8 @@ class Extension:
                 Do what that fix's button does. A fix that is in force, or not on offer,
                 changes nothing. One that restarts does so when the cell ends.
             %convcheck --fix ID --rerun [--skip 3,5]
-                Restart with that fix, and run the cells that led to the failure again, but for
-                In[3] and In[5]. Their side effects happen again.
+                Restart with that fix, and run the notebook up to the failed cell, but for In[3]
+                and In[5]. It does not ask: like Run All, the cells may overwrite files.
             %convcheck --keep, %convcheck --forget
                 Keep the settings in force for this notebook on this kind of GPU, or stop.
             %convcheck --undo
@@ -165,12 +171,12 @@ class Extension:
     def _before_cell(self, info: Any) -> None:
         self._cells.append(info.raw_cell)
         if len(self._cells) == 1:
-            self._explained, self._failed_inside = None, False
+            self._explained = self._inner_error = None
             self._cell_log.begin(info)
             self._outputs.start_cell()
             self._sampler.cell_began(info)
             if hasattr(self.shell, SESSION_ATTRIBUTE):
-                self.session.keeping.yield_to(info.raw_cell)
+                self.session.cell_began(info.raw_cell)
             self._explain_last_death(info)
 
     def _explain_last_death(self, cell: Any) -> None:
@@ -200,18 +206,20 @@ class Extension:
         paired = self._cells and (result is None or result.info.raw_cell == self._cells[-1])
         if paired:
             self._cells.pop()
+        error = (result.error_before_exec or result.error_in_exec) if result else KeyboardInterrupt()
         if self._cells:
-            self._failed_inside |= result is not None and not result.success  # %%capture would count as a success
+            self._inner_error = self._inner_error or error  # %%capture would count as a success
             return
         self._sampler.cell_ended()
         if self._outputs.log:
             self._outputs.log.end_cell()
-        passed = result is not None and result.success and not self._failed_inside
-        run = self._cell_log.end(passed)
-        if hasattr(self.shell, SESSION_ATTRIBUTE):
-            self.session.cell_finished(run)
+        error, self._inner_error = error or self._inner_error, None
+        run = self._cell_log.end(error)
+        ending = self.session.cell_finished(run, error) if hasattr(self.shell, SESSION_ATTRIBUTE) else None
+        if ending and result and result.success:
+            result.error_in_exec = ending  # so that the cells which the page has queued do not run
         started = self._start.just_happened()
-        if passed:
+        if not error:
             with contextlib.suppress(Exception):  # the cell has succeeded, and its log is on show
                 self._mention_trouble(started)
 

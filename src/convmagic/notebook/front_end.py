@@ -1,6 +1,7 @@
 """The session's front end: a notebook's cells, or a terminal."""
 
 import contextlib
+import importlib
 import os
 import sys
 import time
@@ -9,15 +10,16 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from convmagic.model.cell_runs import Rerun
+from convmagic.model.cell_runs import Request
 from convmagic.model.fix import Env
 from convmagic.model.report import Report
+from convmagic.model.rerun import PageCell
 from convmagic.model.status import Status
 from convmagic.notebook import replay
 from convmagic.notebook.display import UpdatingDisplay
 from convmagic.notebook.outputs import Outputs
 from convmagic.probes.attempts import attempt
-from convmagic.session.front_end import Card, CardAddress, OnClick, Request, RunCell
+from convmagic.session.front_end import Card, CardAddress, OnClick, RunCell
 from convmagic.session.restart import replacing
 from convmagic.views.card import one_line, saved_card, saved_status
 from convmagic.views.markup import tag
@@ -32,23 +34,23 @@ class ShellFrontEnd:
         self._shell, self._outputs, self.is_busy = shell, outputs, is_busy
         self._progress: UpdatingDisplay | None = None
 
-    def request(self) -> Request:
-        return attempt(lambda: replay.current_request(self._shell.kernel)) or {}
+    def read_page(self) -> tuple[PageCell, ...] | None:
+        return attempt(_colab_cells) if "google.colab" in sys.modules else None
 
-    def show(self, report: Report, on_click: OnClick | None, rerun: Rerun) -> Card | None:
-        display = self._publish(report_text(report), lambda twin_id: saved_card(report, twin_id, rerun))
-        return self._with_buttons(report, on_click, rerun, display.id) if on_click else None
+    def show(self, report: Report, on_click: OnClick | None, can_rerun: bool) -> Card | None:
+        display = self._publish(report_text(report), lambda twin_id: saved_card(report, twin_id, can_rerun))
+        return self._with_buttons(report, on_click, can_rerun, display.id) if on_click else None
 
     def show_line(self, report: Report) -> None:
         self._publish(f"convmagic: {report.summary}", lambda _: one_line(report))
 
     def show_status(self, status: Status, on_click: OnClick) -> Card | None:
-        dated = replace(status, headline=f"{status.headline} (as of {time.strftime('%Y-%m-%d %H:%M')})")
+        dated = _dated(status)
         display = self._publish(status_text(dated), lambda twin_id: saved_status(dated, twin_id))
-        return self._with_buttons(None, on_click, Rerun(), display.id)
+        return self._with_buttons(None, on_click, False, display.id)
 
-    def adopt(self, report: Report | None, on_click: OnClick, rerun: Rerun, address: CardAddress) -> Card | None:
-        return attempt(self._open_card, report, on_click, rerun, address.twin_id, address.widget_id)
+    def adopt(self, report: Report | None, on_click: OnClick, can_rerun: bool, address: CardAddress) -> Card | None:
+        return attempt(self._open_card, report, on_click, can_rerun, address.twin_id, address.widget_id)
 
     def go_on(self, request: Request, work: Callable[[RunCell], Awaitable[None]]) -> None:
         replay.go_on(self._shell.kernel, request, work)
@@ -90,26 +92,46 @@ class ShellFrontEnd:
             print(text, end="\n\n")
         return display
 
-    def _with_buttons(self, report: Report | None, on_click: OnClick, rerun: Rerun, twin_id: str) -> Card | None:
+    def _with_buttons(self, report: Report | None, on_click: OnClick, can_rerun: bool, twin_id: str) -> Card | None:
         if not (self._outputs.in_kernel and _live_card_is_wanted()):
             return None
-        return attempt(self._open_card, report, on_click, rerun, twin_id)  # the saved card is complete without it
+        return attempt(self._open_card, report, on_click, can_rerun, twin_id)  # the saved card is complete without it
 
     def _open_card(
-        self, report: Report | None, on_click: OnClick, rerun: Rerun, twin_id: str, adopt: str | None = None
+        self, report: Report | None, on_click: OnClick, can_rerun: bool, twin_id: str, adopt: str | None = None
     ) -> "LiveCard":
         from convmagic.notebook.live_card import LiveCard
 
-        redraw_twin = partial(self._redraw_twin, twin_id)
-        card = LiveCard(self._shell, report, rerun, self.is_busy, on_click, redraw_twin, twin_id, adopt)
+        redraw_twin = partial(self._redraw_twin, twin_id, can_rerun)
+        card = LiveCard(self._shell, report, can_rerun, self.is_busy, on_click, redraw_twin, twin_id, adopt)
         if adopt is None:
             self._outputs.publisher.publish(*card.bundle())
         return card
 
-    def _redraw_twin(self, twin_id: str, report: Report | None, rerun: Rerun, note: str | None) -> None:
-        text = "\n\n".join(filter(None, [note, report_text(report) if report else None]))
-        html = saved_card(report, twin_id, rerun, note) if report else saved_status(Status("note", text), twin_id)
+    def _redraw_twin(
+        self, twin_id: str, can_rerun: bool, report: Report | None, status: Status | None, note: str | None
+    ) -> None:
+        status = _dated(status) if status else None
+        if report:
+            html = saved_card(report, twin_id, can_rerun, note, status)
+            text = "\n\n".join(filter(None, [note, status_text(status) if status else None, report_text(report)]))
+        else:
+            status = status or Status("note", note or "")
+            html, text = saved_status(status, twin_id), status_text(status)
         UpdatingDisplay(self._outputs.publisher, twin_id).show({"text/plain": text, "text/html": html})
+
+
+def _dated(status: Status) -> Status:
+    return replace(status, headline=f"{status.headline} (as of {time.strftime('%Y-%m-%d %H:%M')})")
+
+
+def _colab_cells() -> tuple[PageCell, ...]:
+    """By a private request. If that goes unanswered, the page counts as one that cannot be read."""
+    reply = importlib.import_module("google.colab._message").blocking_request("get_ipynb", timeout_sec=10)
+    code = (cell for cell in reply["ipynb"]["cells"] if cell["cell_type"] == "code")
+    return tuple(
+        PageCell(cell.get("metadata", {}).get("id") or cell.get("id"), "".join(cell["source"])) for cell in code
+    )
 
 
 def _live_card_is_wanted() -> bool:

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 from convmagic.logs.excerpt import fold_repeats
-from convmagic.model.cell_runs import Rerun
 from convmagic.model.report import Report
+from convmagic.model.rerun import PageCell, PlannedCell, RerunOptions
 from convmagic.model.status import Status
 from convmagic.notebook.live_memory import LiveMemory
 from convmagic.session.bug_report import bug_report
@@ -28,21 +28,23 @@ class LiveCard:
         self,
         shell: Any,
         report: Report | None,
-        rerun: Rerun,
+        can_rerun: bool,
         is_busy: Callable[[], bool],
         on_click: OnClick,
-        redraw_twin: Callable[[Report | None, Rerun, str | None], None],
+        redraw_twin: Callable[[Report | None, Status | None, str | None], None],
         twin_id: str,
         adopt: str | None = None,
     ) -> None:
         """`adopt` is the id of a widget from before a restart, whose browser half is still there."""
-        self._on_click, self._redraw_twin, self._report, self._rerun = on_click, redraw_twin, report, rerun
+        self._on_click, self._redraw_twin, self._report = on_click, redraw_twin, report
+        self._can_rerun, self._caller = can_rerun, ""
+        self._in_twin: Status | None = None
         self._token: tuple[str, float] | None = None
-        self.answered = False
+        self.answered = self.has_page = False
         is_news = report and report.evidence.origin == "live" and not adopt
         self._reveal_until = time.monotonic() + _NEWS_TIME if is_news else 0
         offered = [fix.id for fix in report.fixes] if report else []
-        state = {"card": live_card(report, rerun), "twin_id": twin_id, "offered": offered}
+        state = {"card": live_card(report, can_rerun), "twin_id": twin_id, "offered": offered}
         if adopt:
             from ipykernel.comm import Comm
 
@@ -50,6 +52,7 @@ class LiveCard:
             shell.kernel.comm_manager.register_comm(comm)
             state["comm"] = comm
         self.widget = CardWidget(**state)
+        self.widget.widget_id = self.widget.model_id
         self._memory = LiveMemory(shell, report.evidence if report else None, is_busy, self._show_memory)
         self.address = CardAddress(self.widget.model_id, twin_id)
         self.widget.on_msg(self._receive)
@@ -66,10 +69,20 @@ class LiveCard:
             widget.status, widget.offered, widget.phase = status_box(status), offered, "spent" if lapsed else "ready"
         if not self.answered:  # after a restart, what has not changed here may still differ in the browser
             widget.send_state(["offered", "phase"])
+        # The twin is what a reopened notebook shows.
+        if status != self._in_twin and not (status and status.tone == "working"):
+            self._in_twin = status
+            self._redraw_twin(self._report, status, None)
 
-    def redraw(self, report: Report, rerun: Rerun) -> None:
-        self._report, self._rerun, self.widget.card = report, rerun, live_card(report, rerun)
-        self._redraw_twin(report, rerun, None)
+    def redraw(self, report: Report) -> None:
+        self._report, self.widget.card = report, live_card(report, self._can_rerun)
+        self._redraw_twin(report, self._in_twin, None)
+
+    def show_unsaved(self, html: str) -> None:
+        self.widget.send({"type": "unsaved", "html": html})
+
+    def run_on_page(self, cells: tuple[PlannedCell, ...]) -> None:
+        self.widget.send({"type": "run", "view": self._caller, "ids": [cell.cell_id for cell in cells]})
 
     def arrays_changed(self) -> None:
         self._memory.arrays_changed()
@@ -80,7 +93,7 @@ class LiveCard:
 
     def close(self, reason: str) -> None:
         self._let_go()
-        self._redraw_twin(self._report, self._rerun, reason)
+        self._redraw_twin(self._report, None, reason)
         self.widget.send({"type": "retire"})
         self.widget.layout.close()
         self.widget.close()
@@ -102,10 +115,14 @@ class LiveCard:
         kind, report = message.get("type"), self._report
         if kind == "watch":
             self._memory.heard_from(str(message.get("view")), str(message.get("sight")))
+            self.has_page = bool(message.get("page"))
             self.widget.send({"type": "heard", "reveal": time.monotonic() < self._reveal_until})
             self._reveal_until = 0
         elif kind == "hello":
             self.widget.send_state(["status", "offered", "phase"])
+        elif kind == "page":
+            self._caller = str(message.get("view"))
+            self._on_click("page", _options(message))
         elif kind == "bug-report" and report:
             self.widget.send({"type": "bug-report", "text": bug_report(report)})
         elif kind == "log" and report:
@@ -118,5 +135,10 @@ class LiveCard:
         elif kind == "act" and self._token and message.get("token") == self._token[0]:
             fresh, self._token = time.monotonic() - self._token[1] < _TOKEN_LIFETIME, None
             if fresh:
-                self._on_click(str(message.get("action")), message.get("skip") or ())
+                self._on_click(str(message.get("action")), _options(message))
             self.widget.send({"type": "acted", "fresh": fresh})
+
+
+def _options(message: dict[str, Any]) -> RerunOptions:
+    page = None if message.get("page") is None else tuple(PageCell(**cell) for cell in message["page"])
+    return RerunOptions(False, message.get("skip") or (), page, message.get("yes"), bool(message.get("choose")))

@@ -16,6 +16,7 @@ from convmagic import diagnosis
 from convmagic.logs import files
 from convmagic.model.evidence import Evidence
 from convmagic.model.report import Report
+from convmagic.model.rerun import RerunOptions
 from convmagic.model.stored import from_json
 from convmagic.model.units import parse_size
 from convmagic.notebook.front_end import ShellFrontEnd
@@ -45,8 +46,6 @@ class Convcheck:
 
     def run(self, line: str, cell: str | None) -> None:
         line = line.strip()
-        if self.session.is_rerunning:  # they are no part of what led to the failure
-            return
         if line in ("-h", "--help"):
             print(inspect.getdoc(self.shell.find_line_magic("convcheck")))
         elif cell is None and (call := re.fullmatch(rf"((?:{_CALL_OPTION}\s+)*)(?P<call>[^-#].*)", line, re.S)):
@@ -59,8 +58,12 @@ class Convcheck:
         options = _parse(line)
         if cell is not None and (not cell.strip() or line not in ("", "--report")):
             raise UsageError("paste a log on the lines below %%convcheck; its only option is --report")
-        if options.fix:
-            print(status_text(self.session.apply(options.fix, options.skip if options.rerun else None)))
+        if (options.fix or options.command) and self.session.is_rerunning:
+            print("convmagic: This command changes nothing while the cells run again.")
+        elif options.fix:
+            again = RerunOptions(typed=True, skip=options.skip) if options.rerun else None
+            if status := self.session.apply(options.fix, again):
+                print(status_text(status))
         elif options.command:
             print(status_text(self.session.command(options.command)))
         elif options.watch:

@@ -1,8 +1,12 @@
-"""Runs cells in a kernel that nobody has asked to, and shows their output under a cell from before the restart."""
+"""Runs cells in a kernel that nobody has asked to, for front ends whose page cannot run them.
+
+The front end never learnt of the restart, so it still puts output under the cell whose old request it names.
+"""
 
 import asyncio
 import contextlib
 import inspect
+import re
 import signal
 import sys
 import time
@@ -10,17 +14,12 @@ from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 from typing import Any
 
-from convmagic.model.cell_runs import CellRun
-from convmagic.notebook.shared_output import shared_output
-from convmagic.session.front_end import Request, RunCell
+from convmagic.model.cell_runs import Request
+from convmagic.model.rerun import PlannedCell
+from convmagic.session.front_end import RunCell
 
 _RECONNECT_TIME = 0.2  # the server tries every 0.1 s, and what is published before then is lost
-
-
-def current_request(kernel: Any) -> Request:
-    from jupyter_client.jsonutil import squash_dates  # late, since a terminal may not have it
-
-    return dict(squash_dates(kernel.get_parent("shell").get("header", {})))
+_LONGEST_TAIL = 4000
 
 
 def go_on(kernel: Any, request: Request, work: Callable[[RunCell], Awaitable[None]]) -> None:
@@ -68,29 +67,51 @@ def _other_cells_waiting(kernel: Any) -> Iterator[None]:
         done.set()
 
 
-async def _run(kernel: Any, parent: dict[str, Any], cell: CellRun, on_text: Callable[[str], None]) -> str | None:
-    shell, results = kernel.shell, []
-    while len(shell.history_manager.input_hist_raw) < (cell.number or 0):  # so that it keeps the number on the page
+async def _run(
+    kernel: Any, asker: dict[str, Any], cell: PlannedCell, is_last: bool, hear: Callable[[str], None]
+) -> None:
+    """The last cell writes under the one that asked. Another's output could hold a secret, so it goes to its own."""
+    shell, number = kernel.shell, cell.last_run.number if cell.last_run else None
+    while len(shell.history_manager.input_hist_raw) < (number or 0):  # so that it keeps the number on the page
         shell.history_manager.input_hist_raw.append("")
         shell.history_manager.input_hist_parsed.append("")
         shell.execution_count += 1
-    # A kernel that overrides do_execute may not take the cell's id.
-    options = {"cell_id": cell.cell_id} if "cell_id" in inspect.signature(kernel.do_execute).parameters else {}
-
-    def note(result: Any) -> None:
-        """Also that of a cell inside it, whose error %%capture keeps to itself."""
-        results.append(result and (result.error_before_exec or result.error_in_exec))
-
-    print(f"── {cell.name} again: {cell.label}", flush=True)
-    shell.events.register("post_run_cell", note)
+    own = (cell.last_run and cell.last_run.request) or kernel.session.msg("execute_request")["header"]
+    metadata = {"cellId": cell.cell_id, "shownAs": number}
+    parent = {"header": asker["header"] if is_last else own, "content": {}, "metadata": metadata}
+    sys.stdout.flush()
+    kernel.set_parent([], parent, "shell")
     try:
-        with shared_output(kernel.session, parent["header"], on_text):
-            reply = kernel.do_execute(cell.source, silent=False, store_history=True, allow_stdin=False, **options)
-            reply = await reply if inspect.isawaitable(reply) else reply
+        if parent["header"] != asker["header"]:
+            kernel.session.send(kernel.iopub_socket, "clear_output", {"wait": False}, parent=parent)
+        with _overheard(kernel.session, hear):
+            reply = kernel.do_execute(cell.source, silent=False, store_history=True, allow_stdin=False)
+            if inspect.isawaitable(reply):
+                await reply
             sys.stdout.flush()
             sys.stderr.flush()
     finally:
-        shell.events.unregister("post_run_cell", note)
-        kernel.set_parent([], parent, "shell")
-    inside = next((type(error).__name__ for error in results if error), None)
-    return inside if reply["status"] == "ok" else str(reply.get("ename") or "an error")
+        kernel.set_parent([], asker, "shell")
+
+
+@contextlib.contextmanager
+def _overheard(session: Any, hear: Callable[[str], None]) -> Iterator[None]:
+    """`hear` gets the end of the text, as a terminal would show it."""
+    real, tail = session.send, ""
+
+    def send(stream: Any, message: Any, content: Any = None, *args: Any, **kwargs: Any) -> Any:
+        nonlocal tail
+        whole = isinstance(message, dict)
+        kind, body = (message["header"]["msg_type"], message["content"]) if whole else (message, content)
+        sent = real(stream, message, content, *args, **kwargs)
+        if kind in ("stream", "error"):
+            text = body["text"] if kind == "stream" else "\n".join(body["traceback"])
+            tail = re.sub(r"(?m)^.*\r(?=[^\r\n])|\x1b\[[0-9;?]*[A-Za-z]", "", (tail + text)[-_LONGEST_TAIL:])
+            hear(tail.replace("\r", ""))
+        return sent
+
+    session.send = send
+    try:
+        yield
+    finally:
+        del session.send

@@ -14,6 +14,7 @@ from convmagic.model.evidence import CudnnCopy, Install
 from convmagic.model.units import release
 from convmagic.probes import cuda, frameworks, nvml
 from convmagic.probes.attempts import attempt
+from convmagic.probes.jax_start import frameworks_started
 
 _PACKAGES = (
     "jax",
@@ -59,16 +60,8 @@ def read_install(env_at_start: Mapping[str, str] | None = None) -> Install:
 
 def variables_already_read() -> tuple[str, ...]:
     """Changing one of these takes a new process."""
-    read = [settings.LIBRARY_PATH]
-    if frameworks.jax_has_started() is not False:
-        read += settings.RELEVANT
-    if "jax" in sys.modules:
-        read += [settings.PLATFORMS, "JAX_PLATFORM_NAME"]
-    if "torch" in sys.modules or "tensorflow" in sys.modules:
-        read += [*settings.TORCH_ALLOCATORS, *settings.TENSORFLOW_ONLY]
-    if attempt(cuda.uuids) or frameworks.torch_cuda():
-        read.append(settings.VISIBLE_DEVICES)
-    return tuple(read)
+    read = [settings.LIBRARY_PATH, *settings.read_by(frameworks_started())]
+    return (*read, settings.VISIBLE_DEVICES) if attempt(cuda.uuids) else tuple(read)
 
 
 def loaded_cudnn(maps: str) -> tuple[CudnnCopy, ...]:

@@ -7,6 +7,16 @@ import sys
 _BRIDGE = "jax._src.xla_bridge"
 
 
+def frameworks_started() -> tuple[str, ...]:
+    """The parts that `settings.read_by` knows. A JAX that keeps its backends somewhere else counts as started."""
+    started: list[str] = [name for name in ("jax", "torch", "tensorflow") if name in sys.modules]
+    if "jax" in started and getattr(sys.modules.get(_BRIDGE), "_backends", True):
+        started.append("jax's backend")
+    if (cuda := getattr(sys.modules.get("torch"), "cuda", None)) and cuda.is_initialized():
+        started.append("torch.cuda")
+    return tuple(started)
+
+
 class JaxStart:
     def __init__(self) -> None:
         self.env: dict[str, str] | None = None

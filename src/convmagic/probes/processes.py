@@ -82,3 +82,8 @@ def _notebook(process: psutil.Process) -> Notebook | None:
 def _printable(text: str) -> str:
     """psutil gives undecodable bytes as surrogates, which no output can encode."""
     return os.fsencode(text).decode(errors="replace")
+
+
+def starting_env() -> dict[str, str | None]:
+    """This process's, before any edit to os.environ."""
+    return dict(psutil.Process().environ())

@@ -1,7 +1,7 @@
 """Carries out a fix, or takes the last one back."""
 
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,35 +9,42 @@ from convmagic import diagnosis
 from convmagic.model import settings
 from convmagic.model.fix import Env, FitStep, Fix, FreeMemory, PlanCall, SetVariables
 from convmagic.model.report import Report
+from convmagic.model.rerun import Rerun, RerunOptions
 from convmagic.model.status import Status, describe
 from convmagic.planning import CallError
 from convmagic.probes import install, steps
-from convmagic.session import checks, in_place, rerunning
+from convmagic.session import checks, in_place
 from convmagic.session.board import Board
+from convmagic.session.cell_log import CellLog
 from convmagic.session.fix_history import Applied, FixHistory
 from convmagic.session.front_end import FrontEnd
 from convmagic.session.keeping import Keeping
 from convmagic.session.offers import Offer
+from convmagic.session.rerun import choosing
+from convmagic.session.rerun.concerns import with_concerns
+from convmagic.session.rerun.running import absences
 from convmagic.session.restarts import Restart
+from convmagic.views import rerun as rerun_views
 
 
 @dataclass(frozen=True)
 class Applying:
     shell: Any
     front_end: FrontEnd
+    cells: CellLog
     history: FixHistory
     board: Board
     keeping: Keeping
     restart: Restart
     revise: Callable[[Offer, Report], None]
 
-    def apply(self, offer: Offer, fix: Fix, leave_out: Collection[int] | None) -> Status:
-        """With `leave_out` it runs the other cells again."""
+    def apply(self, offer: Offer, fix: Fix, again: RerunOptions | None) -> Status | None:
+        """With `again` it runs the cells again. None means that the card now asks about them."""
         assert offer.report is not None
-        entry = Applied(fix.id, fix.title, offer.report.cause or "", failed_cell=offer.rerun.failed)
+        entry = Applied(fix.id, fix.title, offer.report.cause or "", failed_cell=offer.trail.failed)
         if not fix.automatic:
             return Status("refused", f"{fix.title}: this one is yours to do.", (fix.change,), fix.lines)
-        if leave_out is not None and not fix.restart:
+        if again and not fix.restart:
             return Status("refused", f"{fix.id} needs no restart, so it takes no --rerun. Nothing changed.")
         if isinstance(fix.action, FreeMemory):
             return self._free(offer, entry, fix.action)
@@ -49,7 +56,7 @@ class Applying:
         env = settings.resolve(os.environ, fix.env, merge_flags=not fix.action.whole)
         entry = replace(entry, env=env, previous_env={name: os.environ.get(name) for name in env})
         if fix.restart:
-            return self._restart_with(offer, (*self.history.entries, entry), leave_out)
+            return self._restart_with(offer, (*self.history.entries, entry), again, f"rerun:{fix.id}")
         if not _still_unread(env):
             details = ("Run %convcheck again, and it will offer a restart.",)
             return self.board.tell(
@@ -60,9 +67,9 @@ class Applying:
         status = self.keeping.in_force(f"In force, with no restart: {describe(env)}", *fix.warnings)
         return self.board.announce(offer, status)
 
-    def retry(self, offer: Offer, leave_out: Collection[int]) -> Status:
+    def retry(self, offer: Offer, again: RerunOptions) -> Status | None:
         """With the settings as they are."""
-        return self._restart_with(offer, tuple(self.history.entries), leave_out)
+        return self._restart_with(offer, tuple(self.history.entries), again, "retry")
 
     def undo(self, offer: Offer | None) -> Status:
         entry = self.history.undoable
@@ -89,14 +96,38 @@ class Applying:
             status = replace(status, details=(*status.details, still), keeping="forget")
         return replace(status, can_undo=bool(self.history.undoable))
 
-    def _restart_with(self, offer: Offer, entries: tuple[Applied, ...], leave_out: Collection[int] | None) -> Status:
+    def _restart_with(
+        self, offer: Offer, entries: tuple[Applied, ...], again: RerunOptions | None, action: str
+    ) -> Status | None:
         try:
-            rerun = None if leave_out is None else rerunning.without(offer.rerun, frozenset(leave_out))
-        except ValueError as error:
-            return Status("refused", f"{error}. Nothing changed.")
-        rerun, env = rerun if rerun and rerun.cells else None, entries[-1].env
-        status = self.restart.prepare(self.board, offer, entries=entries, expected_env=env, rerun=rerun)
-        return self.board.tell(offer, status)
+            rerun = self._cells_to_run(offer, again, action) if again else None
+        except choosing.CannotRerun as reason:
+            return Status("refused", f"{reason}. Nothing changed.")
+        if again and not rerun:
+            return None
+        status = self.restart.prepare(self.board, offer, entries=entries, expected_env=entries[-1].env, rerun=rerun)
+        self.board.tell(offer, status)
+        if rerun and status.tone == "working" and again and again.typed:
+            return replace(status, details=(*rerun_views.announcement(rerun), *absences(rerun), *status.details))
+        return status
+
+    def _cells_to_run(self, offer: Offer, again: RerunOptions, action: str) -> Rerun | None:
+        if (last := offer.trail.last) is None:
+            raise choosing.CannotRerun("There is no cell to run again")
+        runs = choosing.known_runs(offer.trail, self.cells)
+        if again.page is not None:
+            rerun = choosing.from_page(again.page, last, runs, "page")
+        elif (page := self.front_end.read_page()) is not None:
+            rerun = choosing.from_page(page, last, runs, "colab")
+        elif again.typed and any(other.card and other.card.has_page for other in self.board):
+            return choosing.from_page_later(last, runs, again.skip)
+        else:
+            rerun = choosing.from_history(offer.trail, runs, self.cells.deleted)
+        rerun = with_concerns(rerun, self.shell, self.cells.files)
+        agreed = choosing.agreed(rerun, again)
+        if agreed is None and offer.card:
+            offer.card.show_unsaved(rerun_views.question(rerun, action, absences(rerun)))
+        return agreed
 
     def _free(self, offer: Offer, entry: Applied, action: FreeMemory) -> Status:
         self.history.entries.append(entry)

@@ -31,7 +31,7 @@ class Board:
 
     def add(self, offer: Offer) -> None:
         self.checked(offer)
-        failed = offer.rerun.failed
+        failed = offer.trail.failed if offer.report else None
         for older in self:
             if (offer.report is None and older.report is None) or (offer.cell_id and older.cell_id == offer.cell_id):
                 self.remove(older, "A newer card has taken this one's place.")
@@ -78,9 +78,11 @@ class Board:
 
     def cell_passed(self, run: CellRun) -> list[Offer]:
         """Returns those whose failed cell it is. A later --fix would throw away what the cell has made."""
-        theirs = [offer for offer in self if offer.rerun.failed and offer.rerun.failed.is_same_cell(run)]
+        theirs = [
+            offer for offer in self if offer.report and offer.trail.failed and offer.trail.failed.is_same_cell(run)
+        ]
         for offer in theirs:
-            if offer.fixes(self._history.settings()) and not (offer.rerun.failed or run).has_lost_a_call(run):
+            if offer.fixes(self._history.settings()) and not (offer.trail.failed or run).has_lost_a_call(run):
                 offer.ended, offer.passed = CELL_PASSED, run
                 self._retell(offer, Status("done", CELL_PASSED))
         return theirs

@@ -1,63 +1,77 @@
-"""Notes each cell that the user runs, with its time and its outcome."""
+"""Notes each cell that the user runs: its id, its time, its outcome and the files that it changed."""
 
 import time
 from dataclasses import replace
 from typing import Any
 
-from convmagic.model.cell_runs import CellRun, Rerun
+from convmagic.model.cell_runs import CellRun, Request
+from convmagic.probes.jax_start import frameworks_started
+from convmagic.session.rerun.file_watch import FileWatch
 
 
 class CellLog:
     def __init__(self, shell: Any) -> None:
         self._shell = shell
-        self._runs: list[CellRun] = []
-        self._running: tuple[CellRun, float] | None = None
+        self.runs: list[CellRun] = []
+        self.deleted: set[str] = set()  # the ids of cells, which only JupyterLab reports
+        self.files = FileWatch(shell.ipython_dir)
+        # What had started when the notebook came to its %load_ext. None if IPython loads convmagic by itself.
+        self.before_load: tuple[str, ...] | None = None
+        self.awaits_load = True
+        self._running: CellRun | None = None
         self._catch_up()
 
     def _catch_up(self) -> None:
         """With cells that ran unwatched. Only IPython 9 knows which of them failed."""
-        history, known = self._shell.history_manager, self._runs[-1].number or 0 if self._runs else 0
+        history, known = self._shell.history_manager, max((run.number or 0 for run in self.runs), default=0)
         failed = getattr(history, "exceptions", {})
         for number, source in list(enumerate(history.input_hist_raw))[known + 1 :]:
-            self._runs.append(CellRun(source, number, passed=False if number in failed else None))
+            self.runs.append(CellRun(source, number, error=failed.get(number, {}).get("ename")))
 
     def loaded_by(self, info: Any) -> None:
         """The cell that loads the extension is in IPython's history already."""
         self._catch_up()
-        if info.store_history and self._runs:
-            self._running = replace(self._runs.pop(), source=info.raw_cell, cell_id=_id(info)), time.monotonic()
+        if info.store_history and self.runs:
+            self.begin(info, self.runs.pop().number)
 
-    def begin(self, info: Any) -> None:
+    def note_load(self) -> None:
+        if self.awaits_load:
+            self.before_load, self.awaits_load = frameworks_started(), False
+
+    def begin(self, info: Any, number: int | None = None) -> None:
         """A front end's own cells stay out of the history, and out of here."""
-        number = max(len(self._shell.history_manager.input_hist_raw), 1)
-        self._running = (CellRun(info.raw_cell, number, _id(info)), time.monotonic()) if info.store_history else None
+        metadata = self._message().get("metadata") or {}
+        cell_id = metadata.get("cellId") or metadata.get("colab", {}).get("cell_id") or getattr(info, "cell_id", None)
+        self.deleted.update(metadata.get("deletedCells") or ())
+        self.deleted.discard(cell_id)
+        number = number or metadata.get("shownAs") or max(len(self._shell.history_manager.input_hist_raw), 1)
+        run = CellRun(info.raw_cell, number, cell_id and str(cell_id), time.time(), request=self.request())
+        self._running = run if info.store_history else None
+        self.files.begin()
 
-    def end(self, passed: bool) -> CellRun | None:
-        run, self._running = self._so_far(passed), None
+    def end(self, error: BaseException | None) -> CellRun | None:
+        run, self._running = self.running, None
+        self.files.end()
         if run:
-            self._runs.append(run)
+            self.runs.append(run := replace(run, error=type(error).__name__ if error else None))
         return run
 
     @property
     def is_running(self) -> bool:
         return self._running is not None
 
-    def rerun(self, failing: bool) -> Rerun:
-        """What led here. `failing` adds the running cell."""
-        earlier = tuple(run for run in self._runs if run.passed is not False and not run.is_only_ours)
-        failed = self._so_far(False) if failing else None
-        newest = {run.cell_id or run.source: run for run in (*self._runs, failed) if run and not run.is_only_ours}
-        return Rerun(earlier, failed, tuple(r.name for r in newest.values() if r.passed is False and r is not failed))
+    @property
+    def running(self) -> CellRun | None:
+        """As far as it has come."""
+        run = self._running
+        return run and replace(run, seconds=time.time() - (run.began or 0), files=self.files.changed())
 
-    def cell_ids(self) -> set[str]:
-        return {run.cell_id for run in (*self._runs, self._so_far(True)) if run and run.cell_id}
+    def every_run(self) -> list[CellRun]:
+        return [*self.runs, *filter(None, [self.running])]
 
-    def _so_far(self, passed: bool) -> CellRun | None:
-        if self._running is None:
-            return None
-        run, began = self._running
-        return replace(run, seconds=time.monotonic() - began, passed=passed)
+    def request(self) -> Request:
+        header = self._message().get("header") or {}
+        return {key: value.isoformat() if hasattr(value, "isoformat") else value for key, value in header.items()}
 
-
-def _id(info: Any) -> str | None:
-    return str(cell_id) if (cell_id := getattr(info, "cell_id", None)) else None
+    def _message(self) -> dict[str, Any]:
+        return getattr(self._shell, "parent_header", None) or {}

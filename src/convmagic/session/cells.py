@@ -136,6 +136,6 @@ def assignments_in(source: str, cell: int | None) -> list[Assignment]:
             name = match["name"]
             if name == settings.XLA_FLAGS and code.count(name) > 1:
                 continue  # it extends the old value
-            place = Place("this cell", number, cell, line.strip()[:200])
+            place = Place("this cell", number, cell)  # without its code, which may hold a secret too
             found.append(Assignment(name, match.groupdict().get("value"), place))
     return found

@@ -1,18 +1,18 @@
 """All that a session asks of whatever shows its reports."""
 
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable
 from typing import NamedTuple, Protocol
 
-from convmagic.model.cell_runs import CellRun, Rerun
+from convmagic.model.cell_runs import Request
 from convmagic.model.fix import Env
 from convmagic.model.report import Report
+from convmagic.model.rerun import PageCell, PlannedCell, RerunOptions
 from convmagic.model.status import Status
 
-# Is given "undo", "keep", "forget", or "fix:" or "rerun:" and a fix's id; and the numbers of the cells to leave out.
-OnClick = Callable[[str, Collection[int]], None]
-Request = dict[str, str]  # the header of a cell's request, by which the front end places output
-# Is given a cell, and a listener for its text. Returns its error, if it has one.
-RunCell = Callable[[CellRun, Callable[[str], None]], Awaitable[str | None]]
+# Is given "undo", "keep", "forget", "retry", or "fix:" or "rerun:" and a fix's id; or "page", after a restart.
+OnClick = Callable[[str, RerunOptions], None]
+# Is given a cell, whether it is the last, and a listener for its text.
+RunCell = Callable[[PlannedCell, bool, Callable[[str], None]], Awaitable[None]]
 
 
 class CardAddress(NamedTuple):
@@ -27,11 +27,17 @@ class Card(Protocol):
 
     address: CardAddress
     answered: bool  # whether a browser has been heard from
+    has_page: bool  # whether it is on a page whose cells it can read and run
 
     def tell(self, status: Status | None, offered: list[str], lapsed: bool) -> None:
         """Only the buttons of the `offered` fixes work. `lapsed` puts all fixes out of sight."""
 
-    def redraw(self, report: Report, rerun: Rerun) -> None: ...
+    def redraw(self, report: Report) -> None: ...
+
+    def show_unsaved(self, html: str) -> None:
+        """For what holds other cells' text or output, which must not outlive them in the notebook."""
+
+    def run_on_page(self, cells: tuple[PlannedCell, ...]) -> None: ...
 
     def arrays_changed(self) -> None: ...
 
@@ -45,17 +51,17 @@ class FrontEnd(Protocol):
     def is_busy(self) -> bool:
         """Whether a cell is running."""
 
-    def request(self) -> Request:
-        """That of the running cell."""
+    def read_page(self) -> tuple[PageCell, ...] | None:
+        """Where the kernel can ask for the cells by itself."""
 
-    def show(self, report: Report, on_click: OnClick | None, rerun: Rerun) -> Card | None:
+    def show(self, report: Report, on_click: OnClick | None, can_rerun: bool) -> Card | None:
         """With `on_click` it gives the report buttons, where it can."""
 
     def show_line(self, report: Report) -> None: ...
 
     def show_status(self, status: Status, on_click: OnClick) -> Card | None: ...
 
-    def adopt(self, report: Report | None, on_click: OnClick, rerun: Rerun, address: CardAddress) -> Card | None: ...
+    def adopt(self, report: Report | None, on_click: OnClick, can_rerun: bool, address: CardAddress) -> Card | None: ...
 
     def restart_refusal(self, env: Env) -> str | None:
         """Why the kernel cannot restart itself with these changes, if it cannot."""

@@ -1,21 +1,22 @@
-"""What a kernel tells the one that replaces it."""
+"""What a kernel tells the one that replaces it.
+
+It holds cells' text, so its file has no name. Only a descriptor leads to it, and it ends with the process.
+"""
 
 import json
 import os
 import tempfile
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
 
 from convmagic.model import stored
-from convmagic.model.cell_runs import Rerun
+from convmagic.model.cell_runs import Request, Trail
 from convmagic.model.evidence import Evidence
 from convmagic.model.fix import Env
+from convmagic.model.rerun import Rerun
 from convmagic.session import HANDOVER_VARIABLE
 from convmagic.session.fix_history import Applied
-from convmagic.session.front_end import Request
 
-VERSION = 3
+VERSION = 4  # pip may have replaced convmagic under the running kernel
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class HandedOffer:
     evidence: Evidence | None = None
     log: str = ""
     settings: Env = field(default_factory=dict)
-    rerun: Rerun = field(default_factory=Rerun)
+    trail: Trail = field(default_factory=Trail)
     request: Request = field(default_factory=dict)
     ended: str | None = None
     withdrawn: tuple[str, ...] = ()
@@ -42,28 +43,24 @@ class Handover:
     request: Request = field(default_factory=dict)  # of the cell under which the new kernel writes
     clicked: bool = False
     subshells: tuple[str, ...] = ()
+    first_env: Env = field(default_factory=dict)  # what the front end started the kernel with
+    before_load: tuple[str, ...] | None = None
 
 
 def write(handover: Handover) -> Env:
     """Returns the environment that leads the next kernel to it."""
-    with tempfile.NamedTemporaryFile("w", prefix="convmagic-", suffix=".json", delete=False) as file:
+    with tempfile.TemporaryFile("w") as file:
         json.dump({"version": VERSION, **stored.to_json(handover)}, file)
-    return {HANDOVER_VARIABLE: file.name}
+        file.flush()
+        os.set_inheritable(descriptor := os.dup(file.fileno()), True)
+    return {HANDOVER_VARIABLE: f"{os.getpid()}:{descriptor}"}
 
 
 def take() -> Handover | None:
-    path = Path(os.environ.pop(HANDOVER_VARIABLE))
-    data = json.loads(path.read_text())
-    path.unlink()
-    if data["version"] > VERSION:
+    pid, descriptor = map(int, os.environ.pop(HANDOVER_VARIABLE).split(":"))
+    if pid != os.getpid():  # a child of a kernel in which convmagic failed to load
         return None
-    return stored.from_json(Handover, data if data["version"] == VERSION else _migrated(data))
-
-
-def _migrated(data: dict[str, Any]) -> dict[str, Any]:
-    """Versions 1 and 2 held one offer among their own keys, and a failed cell as its source."""
-    entries = [
-        entry | {"failed_cell": {"source": source} if (source := entry.get("failed_cell")) else None}
-        for entry in data["entries"]
-    ]
-    return data | {"entries": entries, "offers": [data | {"asked": True}] if data.get("evidence") else []}
+    with open(descriptor) as file:
+        file.seek(0)
+        data = json.load(file)
+    return stored.from_json(Handover, data) if data["version"] == VERSION else None

@@ -10,7 +10,7 @@ from convmagic.model import settings
 from convmagic.model.fix import Env, env_lines, shell_lines
 from convmagic.model.status import Status, describe
 from convmagic.model.units import size
-from convmagic.probes import frameworks, gpus, install, nvml
+from convmagic.probes import gpus, install, nvml
 from convmagic.probes.attempts import attempt
 from convmagic.session import in_place, kept_file, notebook_name
 from convmagic.session.cell_log import CellLog
@@ -34,10 +34,10 @@ class Keeping:
         env, can_undo = self._history.settings_in_force(), bool(self._history.undoable)
         if not env:
             return Status("done", headline, details, can_undo=can_undo)
-        if self.is_kept():
+        if self.is_kept() and not self._loads_too_late():
             kept = "It is kept for this notebook, so %load_ext convmagic applies it after a restart."
             return Status("done", headline, (*details, kept), can_undo=can_undo, keeping="forget")
-        drops = "An ordinary restart drops the setting."
+        drops = "An ordinary restart drops the setting, unless it is kept."
         try:
             self._place()
         except CannotKeep as reason:
@@ -109,8 +109,7 @@ class Keeping:
         env = {name: setting.value for name, setting in own.items() if theirs.isdisjoint(_rivals(name))}
         theirs &= {rival for name in own for rival in _rivals(name)}
         changes = {name: value for name, value in env.items() if os.environ.get(name) != value}
-        read = [*install.variables_already_read(), *[settings.CUBLAS_WORKSPACE] * bool(frameworks.torch_cuda())]
-        if not changes.keys().isdisjoint(read):
+        if not changes.keys().isdisjoint(install.variables_already_read()):
             return (
                 f"JAX or PyTorch has started already, so this notebook's kept {describe(changes)} was not applied. "
                 "Put %load_ext convmagic first, and restart."
@@ -136,7 +135,13 @@ class Keeping:
         env = self._history.settings_in_force()
         if odd := [name for name, value in env.items() if not kept_file.can_hold(name, value)]:
             raise CannotKeep(f"{' and '.join(odd)} cannot be set once a kernel has started")
-        return self._notebook(), self._gpu()
+        place = self._notebook(), self._gpu()
+        if self._loads_too_late():
+            raise CannotKeep("this notebook starts JAX or PyTorch before its %load_ext convmagic")
+        return place
+
+    def _loads_too_late(self) -> bool:
+        return not self._history.settings_in_force().keys().isdisjoint(settings.read_by(self._cells.before_load or ()))
 
     def _notebook(self) -> str:
         if "google.colab" in sys.modules or "COLAB_RELEASE_TAG" in os.environ:
@@ -152,7 +157,9 @@ class Keeping:
 
     def _renamed(self, path: str) -> str | None:
         """A kernel hears of a new name only at its next ordinary restart, but it knows the cells' ids."""
-        marks = [f'"id": "{cell_id}"'.encode() for cell_id in self._cells.cell_ids()]
+        marks = [
+            f'"id": "{cell_id}"'.encode() for cell_id in {run.cell_id for run in self._cells.every_run()} if cell_id
+        ]
         found = [file for file in Path(path).parent.glob("*.ipynb") if any(map(file.read_bytes().__contains__, marks))]
         return str(found[0]) if len(found) == 1 else None
 

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, field
 
-from convmagic.model.cell_runs import CellRun, Rerun
+from convmagic.model.cell_runs import CellRun, Request, Trail
 from convmagic.model.fix import Env, Fix, SetVariables
 from convmagic.model.report import Report
 from convmagic.model.status import Status
-from convmagic.session.front_end import Card, Request
+from convmagic.session.front_end import Card
 
 SETTINGS_CHANGED = "A fix has changed the settings since, so this card's fixes are out of date."
 CELL_PASSED = "The cell that failed has run since, so it needs no fix."
@@ -17,7 +17,7 @@ CHECKED_AGAIN = "A later check has found otherwise, so this card's fixes are out
 class Offer:
     report: Report | None  # None: its card only says what is in force
     settings: Env  # what fixes had set when it was made
-    rerun: Rerun = field(default_factory=Rerun)
+    trail: Trail = field(default_factory=Trail)
     request: Request = field(default_factory=dict)  # of the cell that shows it
     card: Card | None = None
     status: Status | None = None  # what its card says
@@ -36,7 +36,7 @@ class Offer:
     @property
     def cell_id(self) -> str | None:
         """Of the cell that failed. Running it again clears this card from the page."""
-        return self.rerun.failed.cell_id if self.rerun.failed else None
+        return self.trail.failed.cell_id if self.report and self.trail.failed else None
 
     def lapse(self, settings: Env) -> str | None:
         """Why its fixes do not hold under these settings, if they do not."""

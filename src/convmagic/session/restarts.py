@@ -1,5 +1,6 @@
 """Takes a session across a restart: prepares it, sets it off, and reads in the new kernel what was handed over."""
 
+import os
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
@@ -7,8 +8,10 @@ from typing import Any
 from convmagic import diagnosis
 from convmagic.model.fix import Env, env_lines
 from convmagic.model.status import Status, cannot_restart
+from convmagic.probes import processes
 from convmagic.probes.attempts import attempt
 from convmagic.session import handover
+from convmagic.session.cell_log import CellLog
 from convmagic.session.front_end import FrontEnd
 from convmagic.session.handover import HandedOffer, Handover
 from convmagic.session.offers import Offer
@@ -16,8 +19,8 @@ from convmagic.session.restart import subshells
 
 
 class Restart:
-    def __init__(self, shell: Any, front_end: FrontEnd) -> None:
-        self._shell, self._front_end = shell, front_end
+    def __init__(self, shell: Any, front_end: FrontEnd, cells: CellLog) -> None:
+        self._shell, self._front_end, self._cells = shell, front_end, cells
         self._due: Env | None = None
         self.is_coming = False
 
@@ -26,23 +29,30 @@ class Restart:
         env, rerun = state["expected_env"], state.get("rerun")
         if self.is_coming:
             return Status("refused", "A restart is already due. Nothing more changed.")
-        if refusal := self._front_end.restart_refusal(env):
+        changes = env
+        if rerun and "PATH" in (first := self._first_env()):  # else the process has written its title over it
+            # A deleted cell's variables must go, and the other cells will set theirs again.
+            fixed = {name: value for entry in state["entries"] for name, value in entry.env.items()}
+            changes = dict.fromkeys(os.environ) | first | fixed
+        if refusal := self._front_end.restart_refusal(changes):
             return cannot_restart(refusal, env)
         clicked = not self._front_end.is_busy()
         handed = Handover(
             offers=tuple(_handed(offer, offer is asker) for offer in offers),
-            request=asker.request if asker and clicked else self._front_end.request(),
+            request=asker.request if asker and clicked else self._cells.request(),
             clicked=clicked,
             subshells=attempt(subshells.existing, getattr(self._shell, "kernel", None)) or (),
+            first_env=self._first_env(),
+            before_load=self._cells.before_load,
             **state,
         )
         try:
-            self._due = env | handover.write(handed)
+            self._due = changes | handover.write(handed)
         except OSError as error:
             return cannot_restart(f"Cannot prepare the restart: {error}", env)
         self.is_coming = True
         details = ("Variables are lost, and queued cells are skipped. The new kernel starts with:",)
-        return Status("working", "Restarting the kernel…", details, env_lines(env), cells=rerun.cells if rerun else ())
+        return Status("working", "Restarting the kernel…", details, env_lines(env))
 
     def set_off_if_due(self, offers: Iterable[Offer]) -> None:
         env, self._due = self._due, None
@@ -56,12 +66,18 @@ class Restart:
         state = handover.take()
         if state and state.subshells:
             attempt(subshells.revive_on_first_use, self._shell.kernel, state.subshells)
+        if state:
+            self._shell._convmagic_first_env = state.first_env
+            self._cells.before_load, self._cells.awaits_load = state.before_load, state.before_load is not None
         return state
+
+    def _first_env(self) -> Env:
+        return getattr(self._shell, "_convmagic_first_env", None) or attempt(processes.starting_env) or {}
 
 
 def revived(handed: HandedOffer) -> Offer:
     report = diagnosis.diagnose(handed.evidence, handed.log) if handed.evidence else None
-    offer = Offer(report, handed.settings, handed.rerun, handed.request, ended=handed.ended)
+    offer = Offer(report, handed.settings, handed.trail, handed.request, ended=handed.ended)
     offer.withdrawn.update(handed.withdrawn)
     offer.outlive_kernel()
     return offer
@@ -69,5 +85,5 @@ def revived(handed: HandedOffer) -> Offer:
 
 def _handed(offer: Offer, asked: bool) -> HandedOffer:
     evidence, log = (offer.report.evidence, offer.report.log) if offer.report else (None, "")
-    handed = HandedOffer(evidence, log, offer.settings, offer.rerun, offer.request, offer.ended, tuple(offer.withdrawn))
+    handed = HandedOffer(evidence, log, offer.settings, offer.trail, offer.request, offer.ended, tuple(offer.withdrawn))
     return replace(handed, asked=asked, **(offer.card.address._asdict() if offer.card else {}))

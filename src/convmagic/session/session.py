@@ -1,17 +1,17 @@
 """A kernel's state: its last report, the fixes on offer, and those that were applied."""
 
 import os
-from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from convmagic.diagnosis.earlier_fixes import overwrite_warnings
-from convmagic.model.cell_runs import CellRun, Rerun
+from convmagic.model.cell_runs import CellRun, Trail
 from convmagic.model.fix import Env, FitStep, env_lines
 from convmagic.model.report import Report
-from convmagic.model.status import Retry, Status, describe
+from convmagic.model.rerun import PageCell, Rerun, RerunOptions
+from convmagic.model.status import Status, describe
 from convmagic.session import restarts
 from convmagic.session.applying import Applying
 from convmagic.session.board import Board
@@ -22,7 +22,9 @@ from convmagic.session.front_end import CardAddress, FrontEnd, RunCell
 from convmagic.session.handover import Handover
 from convmagic.session.keeping import Keeping, applied_line
 from convmagic.session.offers import Offer
-from convmagic.session.rerunning import run_again
+from convmagic.session.rerun import choosing
+from convmagic.session.rerun.running import Progress
+from convmagic.views.rerun import last_lines
 from convmagic.views.text import printable, status_text
 
 
@@ -34,28 +36,35 @@ class Session:
         self.history: FixHistory = earlier.history if earlier else FixHistory()
         self.keeping = Keeping(shell, self.history, cells)
         self.board = Board(self.history, self.keeping)
-        self.restart = restarts.Restart(shell, front_end)
-        self._applying = Applying(shell, front_end, self.history, self.board, self.keeping, self.restart, self._revise)
-        self.is_rerunning = False
+        self.restart = restarts.Restart(shell, front_end, cells)
+        self._applying = Applying(
+            shell, front_end, cells, self.history, self.board, self.keeping, self.restart, self._revise
+        )
+        self._for_the_page: tuple[Rerun, Offer | None] | None = None  # until it calls, and the card that asked
+        self._rerunning: tuple[Progress, Offer | None] | None = None
         self._mentioned: set[object] = set()
         self._unannounced: tuple[str, Offer | None] | None = None  # and the card that says it too
         self._known_overwrites: Env = {}
+
+    @property
+    def is_rerunning(self) -> bool:
+        return self._rerunning is not None
 
     # Showing
 
     def show(self, report: Report, failed: bool = False) -> None:
         """`failed` says that it is the running cell's failure."""
-        evidence, rerun = report.evidence, self._cells.rerun(failed)
+        evidence, trail = report.evidence, choosing.trail(self._cells, failed)
         self.last_report = report
         if evidence.mismatch and not evidence.plan:  # the user's own bug, with nothing to click or watch
-            self._front_end.show(report, None, rerun)
+            self._front_end.show(report, None, False)
             return
         if (evidence.here and (report.findings or evidence.plan)) or (evidence.origin == "watch" and evidence.gpus):
-            self._show_live(report, rerun)
+            self._show_live(report, trail)
             return
-        self._front_end.show(report, None, rerun)  # nothing to click or watch
+        self._front_end.show(report, None, False)  # nothing to click or watch
         if evidence.here:
-            self.board.checked(self._offer(report, rerun))
+            self.board.checked(self._offer(report, trail))
 
     def mention(self, report: Report) -> bool:
         """Shows one line, unless nothing is wrong or the same problem has had one. Returns whether it did."""
@@ -66,7 +75,7 @@ class Session:
         report = self.last_report = replace(report, checks=())  # the user asked for no check
         self._front_end.show_line(report)
         if any(fix.automatic for fix in report.fixes):
-            self.board.add(self._offer(report, self._cells.rerun(failing=False)))
+            self.board.add(self._offer(report, choosing.trail(self._cells, False)))
         return True
 
     def loaded_again(self) -> bool:
@@ -78,9 +87,7 @@ class Session:
             _say(applied_line(env))
             return True
         self._unannounced = None
-        self.board.add(offer := self._offer(None, Rerun()))
-        offer.card = self._front_end.show_status(status := self.board.standing(), partial(self.click, offer))
-        self.board.tell(offer, status)
+        self._show_status(self.board.standing(), Trail())
         return True
 
     def apply_kept(self, file: Path, in_a_cell: bool) -> None:
@@ -96,14 +103,13 @@ class Session:
 
     # Commands
 
-    def apply(self, fix_id: str, leave_out: Collection[int] | None = None, offer: Offer | None = None) -> Status:
-        """With `leave_out` it runs the other cells again."""
+    def apply(self, fix_id: str, again: RerunOptions | None = None, offer: Offer | None = None) -> Status | None:
+        """With `again` it runs the cells again. None means that the card now asks about them."""
         offer = offer or self.board.offering(fix_id)
         if offer and (fix := offer.fixes(self.history.settings()).get(fix_id)):
-            return self._applying.apply(offer, fix, leave_out)
-        stopped = (o for o in self.board if o.status and o.status.retry and o.status.retry.fix == fix_id)
-        if leave_out is not None and (offer := next(stopped, None)):
-            return self._applying.retry(offer, leave_out)
+            return self._applying.apply(offer, fix, again)
+        if again and (offer := next((o for o in self.board if o.status and o.status.retry == fix_id), None)):
+            return self._applying.retry(offer, again)
         if self.history.in_force(fix_id):
             return Status("done", f"{fix_id} is already in force. Nothing changed.")
         return self.board.refusal(fix_id)
@@ -116,23 +122,29 @@ class Session:
         status = self.keeping.keep() if name == "keep" else self.keeping.forget()
         return self.board.announce(offer, status) if status.tone == "done" else status
 
-    def click(self, offer: Offer, action: str, leave_out: Collection[int] = ()) -> None:
+    def click(self, offer: Offer, action: str, options: RerunOptions) -> None:
         if self.restart.is_coming:
             return
+        if action == "page":
+            self._page_called(offer, options.page or ())
+            return
+        status: Status | None
         kind, _, fix_id = action.partition(":")
         lines = fix.lines if (fix := offer.fixes(self.history.settings()).get(fix_id)) else None
         try:
-            if self._front_end.is_busy() or self.is_rerunning:
+            if self._front_end.is_busy() or (self._rerunning and self._rerunning[0].at):
                 details = ("Click again when it ends.",)
                 status = Status("refused", "A cell is running, so nothing changed.", details, lines)
             elif kind in ("undo", "keep", "forget"):
                 status = self.command(kind, offer)
             elif kind == "retry" and offer.status and offer.status.retry:
-                status = self._applying.retry(offer, leave_out)
+                status = self._applying.retry(offer, options)
             else:
-                status = self.apply(fix_id, leave_out if kind == "rerun" else None, offer)
+                status = self.apply(fix_id, options if kind == "rerun" else None, offer)
         except Exception as error:
             status = Status("refused", f"That failed: {error}", lines=lines)
+        if status is None:
+            return
         if status.tone == "refused" and (before := offer.status):  # its buttons stay, for the next try
             status = replace(
                 before, tone=status.tone, headline=status.headline, details=status.details, lines=status.lines
@@ -142,21 +154,41 @@ class Session:
 
     # Cells
 
-    def cell_finished(self, run: CellRun | None) -> None:
-        """`run` is None for a front end's own cell, whose output nobody sees."""
+    def cell_began(self, source: str) -> None:
+        self.keeping.yield_to(source)
+        if (run := self._cells.running) is None:
+            return
+        self._for_the_page = None  # the user has taken over
+        if self._rerunning:
+            progress, asker = self._rerunning
+            if not progress.cell_began(run):
+                self._rerunning = None
+            elif progress.rerun.origin != "page":
+                said = f"Running again: {progress.place}…"
+                self.board.tell(asker, Status("working", said, ("To stop, interrupt the kernel.",)))
+
+    def cell_finished(self, run: CellRun | None, error: BaseException | None) -> BaseException | None:
+        """`run` is None for a front end's own cell, whose output nobody sees. Returns what ends a rerun."""
         self.restart.set_off_if_due(self.board)
         if run is None:
-            return
+            return None
         if self._unannounced:
             (text, offer), self._unannounced = self._unannounced, None
             if not (offer and offer.card and offer.card.answered):
                 print(text)
-        if run.passed and not self.is_rerunning and (cure := self._cure(run)):
+        ending = None
+        if self._rerunning:
+            progress = self._rerunning[0]
+            ending = progress.cell_ended(error)
+            if progress.outcome and progress.rerun.origin == "page":
+                self._end_rerun()
+        elif not error and (cure := self._cure(run)):
             self.board.announce(*cure)
         self._notice_lost_steps()
         known, self._known_overwrites = self._known_overwrites, self.history.overwritten()
         if (lost := self._known_overwrites) != known:
             self._tell_overwritten(lost)
+        return ending
 
     def _cure(self, run: CellRun, *details: str) -> tuple[Offer | None, Status] | None:
         """What to say, and where, if a fix was meant to cure this cell."""
@@ -209,19 +241,21 @@ class Session:
             asker = offer if handed.asked else asker
             if handed.widget_id:
                 address = CardAddress(handed.widget_id, handed.twin_id)
-                offer.card = self._front_end.adopt(offer.report, partial(self.click, offer), offer.rerun, address)
+                on_click = partial(self.click, offer)
+                offer.card = self._front_end.adopt(offer.report, on_click, offer.trail.can_rerun, address)
                 offer.status = Status("note", "")  # whatever it said is out of date
         status = self._restarted(state, asker)
         rerun = state.rerun if status.tone == "done" else None
-        self.is_rerunning = bool(rerun)
+        if rerun and rerun.origin == "page":
+            self._for_the_page, rerun = (rerun, asker), None
         self._unannounced = None if rerun else (status_text(status), asker)
 
         async def go_on(run: RunCell) -> None:
-            final = self.board.announce(asker, status)  # only now is the front end sure to listen
+            self.board.announce(asker, status)  # only now is the front end sure to listen
             if rerun:
-                final = self.board.announce(asker, await self._run_again(rerun, run, asker))
-            if rerun or not state.clicked:
-                print(status_text(Status(final.tone, final.headline) if state.clicked else final))
+                print(status_text(await self._run_here(rerun, run, asker)))
+            elif not state.clicked:
+                print(status_text(Status("done", status.headline) if self._for_the_page else status))
 
         self._front_end.go_on(state.request, go_on)
 
@@ -236,29 +270,84 @@ class Session:
         warnings = overwrite_warnings(actual, asker.report.evidence.assignments if asker and asker.report else ())
         return self.keeping.in_force(f"Restarted. In force: {describe(actual)}", *warnings, next_step)
 
-    async def _run_again(self, rerun: Rerun, run: RunCell, asker: Offer | None) -> Status:
-        report_before = self.last_report
+    # Running again
+
+    def _page_called(self, caller: Offer, page: tuple[PageCell, ...]) -> None:
+        if self._for_the_page is None or caller.card is None:
+            return
+        (rerun, asker), self._for_the_page = self._for_the_page, None
         try:
-            passed, how_far = await run_again(rerun, run, partial(self.board.tell, asker))
-        finally:
-            self.is_rerunning = False
-        if passed and rerun.failed and rerun.failed in rerun.cells and (cure := self._cure(rerun.failed, how_far)):
-            return cure[1]
+            rerun = choosing.confirmed_by(page, rerun)
+        except choosing.CannotRerun as reason:
+            self.board.tell(asker or caller, self._stopped(f"{reason}, so no cell ran."))
+            return
+        self._rerunning, self._unannounced = (Progress(rerun, self._shell, self._cells.files), asker), None
+        caller.card.run_on_page(rerun.cells)
+
+    async def _run_here(self, rerun: Rerun, run: RunCell, asker: Offer | None) -> Status:
+        def hear(text: str) -> None:
+            if asker and asker.card:
+                asker.card.show_unsaved(last_lines(text))
+
+        progress = Progress(rerun, self._shell, self._cells.files)
+        self._rerunning = progress, asker
+        try:
+            for cell in rerun.cells:
+                if progress.outcome is None:
+                    hear("")
+                    await run(cell, cell is rerun.cells[-1], hear)
+        except KeyboardInterrupt as interrupt:  # between two cells
+            progress.stop(interrupt)
+        if progress.outcome and progress.outcome[0]:
+            hear("")
+        self._rerunning = progress, asker
+        return self._end_rerun()
+
+    def _end_rerun(self) -> Status:
+        """Gives the verdict: under the cell that ran last if the page ran it, since the card has gone from there."""
+        assert self._rerunning is not None
+        (progress, asker), self._rerunning = self._rerunning, None
+        passed, how_far = progress.outcome or (False, f"Stopped at {progress.place}.")
+        last, notes = progress.rerun.last, progress.notes()
+        ran = replace(last, source=progress.cell.source)
+        # A card of this run has the next step.
+        fails_again = any(
+            offer.trail.failed and (offer.trail.failed.began or 0) >= progress.began for offer in self.board
+        )
+        cure = None
+        if passed:
+            self._cells.note_load()  # if the cells did not load convmagic, they will not in an ordinary run either
+            cure = self._cure(ran, how_far, *notes)
         standing = self.board.standing()
-        status = replace(standing, headline=how_far, details=(standing.headline, *standing.details))
-        if not passed and asker and self.last_report is report_before:  # else a new card has the next step
-            retry = Retry(self.history.entries[-1].fix, asker.rerun)
-            return replace(status, tone="refused", details=(standing.headline,), lines=None, keeping=None, retry=retry)
-        return replace(status, tone="done" if passed else "refused")
+        status = replace(standing, headline=how_far, details=(*notes, standing.headline, *standing.details))
+        if cure:
+            status = cure[1]
+        elif not passed:
+            status = replace(status, tone="refused") if fails_again else self._stopped(how_far, *notes)
+        if progress.rerun.origin == "page" and not fails_again:
+            self._show_status(status, asker.trail if asker else Trail()).passed = ran if cure else None
+            return status
+        return self.board.announce(asker, status)
+
+    def _stopped(self, headline: str, *details: str) -> Status:
+        standing = self.board.standing()
+        retry = self.history.entries[-1].fix
+        return Status("refused", headline, (*details, standing.headline), can_undo=standing.can_undo, retry=retry)
 
     # Offers
 
-    def _offer(self, report: Report | None, rerun: Rerun) -> Offer:
-        return Offer(report, self.history.settings(), rerun, self._front_end.request())
+    def _offer(self, report: Report | None, trail: Trail) -> Offer:
+        return Offer(report, self.history.settings(), trail, self._cells.request())
 
-    def _show_live(self, report: Report, rerun: Rerun) -> None:
-        self.board.add(offer := self._offer(report, rerun))
-        offer.card = self._front_end.show(report, partial(self.click, offer), rerun)
+    def _show_status(self, status: Status, trail: Trail) -> Offer:
+        self.board.add(offer := self._offer(None, trail))
+        offer.card = self._front_end.show_status(status, partial(self.click, offer))
+        self.board.announce(offer, status)
+        return offer
+
+    def _show_live(self, report: Report, trail: Trail) -> None:
+        self.board.add(offer := self._offer(report, trail))
+        offer.card = self._front_end.show(report, partial(self.click, offer), trail.can_rerun)
         if report.evidence.attempts and (entry := self.history.undoable):
             self.board.tell(offer, Status("note", f"Applied earlier: {entry.title}.", can_undo=True))
 
@@ -267,9 +356,9 @@ class Session:
         self.last_report = report
         if offer.card and not self._front_end.is_busy():  # a click has no cell to show a new card in
             offer.report = report
-            offer.card.redraw(report, offer.rerun)
+            offer.card.redraw(report)
         else:
-            self._show_live(report, offer.rerun)
+            self._show_live(report, offer.trail)
 
 
 def _say(line: str) -> None:

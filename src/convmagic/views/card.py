@@ -1,7 +1,6 @@
 """The whole card. The live one and the saved one differ only in buttons and slots."""
 
 from convmagic.logs.excerpt import fold_repeats
-from convmagic.model.cell_runs import Rerun
 from convmagic.model.evidence import Evidence
 from convmagic.model.report import Finding, Report
 from convmagic.model.status import Status
@@ -17,7 +16,6 @@ from convmagic.views.status import status_box
 
 # MathJax would otherwise typeset what stands between two dollar signs in a log.
 _ROOT_CLASSES = "cm-card tex2jax_ignore mathjax_ignore"
-_NO_CELLS = Rerun()
 
 
 def origin_note(evidence: Evidence) -> str | None:
@@ -29,14 +27,16 @@ def origin_note(evidence: Evidence) -> str | None:
     return "From the log alone, with no readings from this machine" if evidence.origin == "log" else None
 
 
-def saved_card(report: Report, twin_id: str = "", rerun: Rerun = _NO_CELLS, note: str | None = None) -> str:
+def saved_card(
+    report: Report, twin_id: str = "", has_cells: bool = False, note: str | None = None, status: Status | None = None
+) -> str:
     """Needs no kernel and no JavaScript. While its live twin shows, that hides it by `twin_id`."""
     if note is None and report.evidence.here and any(fix.automatic for fix in report.fixes):
         when = f" of {report.evidence.time[:16].replace('T', ' ')}" if report.evidence.time else ""
         said = tag("p.aside", f"This is a record{when}. Its commands work only in the kernel that showed it.")
     else:
         said = tag("p.warning", note) if note else Html("")
-    return _styled(_card(report, rerun, live=False, extra_class=f"cm-saved {twin_id}", note=said))
+    return _styled(_card(report, has_cells, status_box(status, live=False), False, f"cm-saved {twin_id}", said))
 
 
 def saved_status(status: Status, twin_id: str) -> str:
@@ -48,9 +48,12 @@ def one_line(report: Report) -> str:
     return tag("details", line, Html(saved_card(report)), class_="cm-quiet tex2jax_ignore mathjax_ignore")
 
 
-def live_card(report: Report | None, rerun: Rerun = _NO_CELLS) -> str:
+def live_card(report: Report | None, has_cells: bool = False) -> str:
     """Without a report it has only a status."""
-    return _card(report, rerun, live=True) if report else tag("div", _status_slot(), class_=f"{_ROOT_CLASSES} cm-bare")
+    slots = join(
+        tag("div", data_slot="status", role="status", tabindex="-1"), tag("div", data_slot="unsaved", tabindex="-1")
+    )
+    return _card(report, has_cells, slots, True) if report else tag("div", slots, class_=f"{_ROOT_CLASSES} cm-bare")
 
 
 def log_fold(title: str, log: str, live: bool = False) -> Html:
@@ -68,11 +71,9 @@ def _styled(card: Html) -> str:
     return f"<style>{asset('card.css')}</style>{card}"
 
 
-def _status_slot() -> Html:
-    return tag("div", data_slot="status", role="status", tabindex="-1")
-
-
-def _card(report: Report, rerun: Rerun, live: bool, extra_class: str = "", note: Html | None = None) -> Html:
+def _card(
+    report: Report, has_cells: bool, status: Html, live: bool, extra_class: str = "", note: Html | None = None
+) -> Html:
     evidence = report.evidence
     tone = "warning-only" if report.findings and report.findings[0].mild else report.status
     only_shapes = is_only_of_shapes(report)
@@ -80,9 +81,9 @@ def _card(report: Report, rerun: Rerun, live: bool, extra_class: str = "", note:
     return tag(
         "div",
         _header(report, note),
-        _status_slot() if live else None,
+        status,
         mismatch_section(evidence.mismatch),
-        fix_section(report, rerun, live),
+        fix_section(report, has_cells, live),
         checklist_section(report.checks),
         None if only_shapes else plan_section(evidence.plan),
         conv_section(drawn, evidence.origin),

@@ -1,11 +1,10 @@
 """The card's fixes: the first in view, and the rest folded."""
 
-from convmagic.model.cell_runs import Rerun
 from convmagic.model.fix import Fix
 from convmagic.model.report import Report
 from convmagic.model.units import plural
 from convmagic.views.markup import Html, join, snippet, tag
-from convmagic.views.status import rerun_fold
+from convmagic.views.rerun import choose_button
 
 
 def magic_form(fix: Fix) -> str:
@@ -16,37 +15,31 @@ def cost_note(fix: Fix) -> str:
     return fix.cost if fix.cheap or not fix.cost else f"Cost: {fix.cost}"
 
 
-def can_rerun(fix: Fix, rerun: Rerun) -> bool:
-    return fix.automatic and fix.restart and bool(rerun.cells)
-
-
-def fix_section(report: Report, rerun: Rerun, live: bool) -> Html | None:
+def fix_section(report: Report, has_cells: bool, live: bool) -> Html | None:
+    """`has_cells` says that there are cells to run again."""
     if not report.fixes:
         return None
     here, (first, *rest) = report.evidence.here, report.fixes
-    cells = rerun_fold(rerun, live) if here and any(can_rerun(fix, rerun) for fix in report.fixes) else None
     more = tag(
         "details.more",
         tag("summary", plural(len(rest), "more fix")),
-        [tag("div.fix", _fix(fix, rerun, False, live, here)) for fix in rest],
-        None if can_rerun(first, rerun) else cells,
+        [tag("div.fix", _fix(fix, has_cells, False, live, here)) for fix in rest],
     )
-    folds = join(cells if can_rerun(first, rerun) else None, more if rest else None)
     return tag(
         "section.fixes",
-        tag("div.fix", _fix(first, rerun, True, live, here, folds)),
+        tag("div.fix", _fix(first, has_cells, True, live, here, more if rest else None)),
         aria_label="What to do",
     )
 
 
-def _fix(fix: Fix, rerun: Rerun, first: bool, live: bool, here: bool, folds: Html | None = None) -> Html:
-    button, again = live and fix.automatic, here and can_rerun(fix, rerun)
+def _fix(fix: Fix, has_cells: bool, first: bool, live: bool, here: bool, folds: Html | None = None) -> Html:
+    button, again = live and fix.automatic, here and fix.automatic and fix.restart and has_cells
     actions = [tag("b", fix.title)]
     if button:
         kind = "button.primary" if first and not again else "button"
         actions = [tag(kind, fix.title, type="button", data_action=f"fix:{fix.id}")]
     if button and again:
-        kind, title = "button.primary" if first else "button", f"{fix.title}, and run the cells again"
+        kind, title = "button.primary" if first else "button", f"{fix.title}, and run the notebook up to this cell"
         actions.append(tag(kind, "Restart and run again", type="button", data_action=f"rerun:{fix.id}", title=title))
     lost = tag("span.aside", " Variables are lost.") if fix.restart and here else None
     magic = tag(
@@ -68,5 +61,7 @@ def _fix(fix: Fix, rerun: Rerun, first: bool, live: bool, here: bool, folds: Htm
         tag("p", fix.change, " ", tag("span.aside", cost_note(fix))),
         [tag("p.warning", warning) for warning in fix.warnings],
         None if button else by_hand,
-        tag("div.folds", fold, folds) if fold or folds else None,
+        tag("div.folds", fold, folds, choose_button(f"rerun:{fix.id}") if button and again else None)
+        if fold or folds
+        else None,
     )

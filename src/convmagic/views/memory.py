@@ -47,7 +47,7 @@ def memory_section(
         readings[key].append(("Now", current[key]))
     main = next((device for device in then if device.key == failed), then[0])
     others = [device for device in then if device is not main]
-    # The legend stands under the Now bar, and would be read as that one's.
+    # This legend stands under the Now bar's.
     dated = tag("span.key", f"At {then_name}: ") if main.key in current and not watching else None
     when = f" · {then_name} at {evidence.time[11:19]}" if evidence.time else ""
     arrays = _arrays(f"Largest arrays at the {then_name}", evidence.holders)
@@ -64,6 +64,7 @@ def memory_section(
                 _name(main, bool(others) and main.key == failed and not watching, when),
             ),
             _bars(readings[main.key]),
+            tag("p.aside.now-legend", _legend(current[main.key])) if main.key in current and not watching else None,
             _request(request, main.total) if request and main.total and main.key == failed else None,
             history_plot(evidence.history, tall=watching),
         ),

@@ -16,7 +16,7 @@ from convmagic.views.fixes import cost_note, magic_form
 from convmagic.views.memory import moment
 from convmagic.views.mismatch import is_only_of_shapes, mismatch_lines
 from convmagic.views.plan import plan_lines
-from convmagic.views.status import SIDE_EFFECTS, commands, time_taken
+from convmagic.views.status import commands
 
 
 def printable(text: str) -> str:
@@ -57,9 +57,6 @@ def status_text(status: Status) -> str:
     lines = [f"convmagic: {status.headline}", *status.details]
     if status.lines:
         lines.append(textwrap.indent(status.lines, "    "))
-    if status.cells:
-        lines += [f"Then these cells run again. {SIDE_EFFECTS}"]
-        lines += [f"    {cell.name}  {cell.label}  ({time_taken(cell)})" for cell in status.cells]
     lines += commands(status)
     return printable("\n".join(lines))
 

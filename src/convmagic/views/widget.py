@@ -7,13 +7,14 @@ from convmagic.views.markup import asset
 
 
 class CardWidget(anywidget.AnyWidget):  # type: ignore[misc]
-    _esm = asset("kernel_link.js") + asset("card.js")  # anywidget takes one module
+    _esm = asset("kernel_link.js") + asset("page.js") + asset("card.js")  # anywidget takes one module
     _css = asset("card.css")
 
     # Front ends save these with the notebook, so the log is not among them.
     card = Unicode().tag(sync=True)
     status = Unicode().tag(sync=True)
     memory = Unicode().tag(sync=True)
+    widget_id = Unicode().tag(sync=True)  # anywidget does not tell a view its own
     twin_id = Unicode().tag(sync=True)
     offered = List(Unicode()).tag(sync=True)  # the ids of the fixes whose buttons work
     # ready; restarting; spent while its fixes are out of date; or gone, with its kernel

@@ -29,8 +29,7 @@ def _reset(thread: dict[str, Any], server: int) -> None:
         cancel_timers,
         lambda: _reset_signals(ignored=_signals(server, "SigIgn")),
         lambda: signal.pthread_sigmask(signal.SIG_SETMASK, thread["blocked"]),
-        # A driver's descriptor would keep its GPU memory.
-        lambda: os.closerange(3, max(map(int, os.listdir("/proc/self/fd"))) + 1),
+        _close_descriptors,
         lambda: os.umask(int(_status(server, "Umask"), 8)),
         lambda: os.sched_setaffinity(0, thread["cpus"]),
         lambda: os.sched_setscheduler(0, thread["policy"], os.sched_param(thread["priority"])),
@@ -40,6 +39,13 @@ def _reset(thread: dict[str, Any], server: int) -> None:
     for step in steps:
         with contextlib.suppress(Exception):  # a kernel that inherits too much is better than none
             step()
+
+
+def _close_descriptors() -> None:
+    """All but the hand-over's. A driver's would keep its GPU memory."""
+    handover = int(os.environ.get("CONVMAGIC_HANDOVER", "2").rpartition(":")[2])
+    os.closerange(3, handover)
+    os.closerange(handover + 1, max(map(int, os.listdir("/proc/self/fd"))) + 1)
 
 
 def _reset_signals(ignored: list[int]) -> None:
