@@ -145,6 +145,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("task", choices=["tour", "test", "install", "lint", "benchmark"])
     parser.add_argument("--stack", choices=STACKS, default="newest", help="which versions to test against")
+    parser.add_argument("--soak", action="store_true", help="also run the long and repetitive tests")
     options, rest = parser.parse_known_args()
     stack = STACKS[options.stack]
     if options.task == "tour":
@@ -159,10 +160,10 @@ def main() -> None:
         if has_browser:
             install_browser(python)
         workers = min((os.cpu_count() or 1) + 1, 6)  # one more than the cores, since tests also wait
-        chosen = rest or ["-n", workers, "--dist", "loadgroup", *stack.tests]
+        chosen = rest or ["-n", workers, "--dist", "loadgroup", *stack.tests, *["-m", "not gpu"] * options.soak]
         run(python, "-m", "pytest", *([] if has_browser else ["--ignore=tests/browser"]), *chosen)
     elif options.task == "benchmark":
-        run(install(options.stack, "benchmark", with_uv=False), "benchmarks/costs.py")
+        run(install(options.stack, "benchmark", with_uv=False), "benchmarks/costs.py", *rest)
     else:
         python = install(options.stack, "lint", with_uv=True)
         run(python, "-m", "ruff", "check")

@@ -1,4 +1,4 @@
-"""What convmagic costs, measured in real kernels. Run it with `python dev.py benchmark`."""
+"""What convmagic costs, measured in real kernels. Run it with `python dev.py benchmark`, or with --gpu."""
 
 import os
 import statistics
@@ -22,7 +22,7 @@ HEALTHY_CELL = """\
 import timeit
 from types import SimpleNamespace
 info = SimpleNamespace(raw_cell="pass", store_history=True)
-result = SimpleNamespace(info=info, success=True)
+result = SimpleNamespace(info=info, success=True, error_before_exec=None, error_in_exec=None)
 hooks = list(get_ipython()._convmagic._events.values())
 running = get_ipython()._convmagic._cells.pop()  # so that these count as cells of their own
 seconds = timeit.timeit(lambda: (hooks[0](info), hooks[1](result)), number=10_000) / 10_000
@@ -48,11 +48,11 @@ seconds = min(timeit.repeat(sampling.sample_here, number=400, repeat=3)[1:]) / 4
 WEIGHING = """\
 import jax, numpy, timeit
 from support import fake_gpu; fake_gpu.follow_arrays()
-from convmagic.probes import variables
+from convmagic.probes import arrays
 kept = [jax.device_put(numpy.ones(4)) for _ in range(50_000)]
 params = {n: jax.device_put(numpy.ones(4)) for n in range(250)}
 fake_gpu.start_jax()  # whose pool takes no time to read
-seconds = timeit.timeit(lambda: variables.sizes(get_ipython(), 0), number=20) / 20
+seconds = timeit.timeit(lambda: arrays.sizes(get_ipython()._convmagic, 0), number=20) / 20
 """
 FAILURE = """\
 import os, time
@@ -130,7 +130,24 @@ def log_reading(megabytes, line_break):
     return statistics.median(timeit.repeat(lambda: convmagic.explain(text), number=1, repeat=RUNS))
 
 
+def watched_step():
+    """On a GPU: the time of 700 training steps with convmagic loaded, against that without."""
+    loop = "for _ in range(700): p = step(p, x)\njax.block_until_ready(p)"
+    seconds = {"%load_ext": [], "%unload_ext": []}
+    with tempfile.TemporaryDirectory() as folder:
+        kernel = Kernel(Path(folder))
+        kernel.ok(fake_gpu.training_cell())
+        for magic in list(seconds) * RUNS:
+            seconds[magic].append(seconds_for(f"{magic} convmagic", TIMED.format(loop))(kernel))
+        kernel.close()
+    watched, plain = map(statistics.median, seconds.values())
+    return watched / plain
+
+
 def main():
+    if sys.argv[1:] == ["--gpu"]:
+        print(f"a watched step takes {watched_step():.4f} times as long")
+        return
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     measures = {
         "%load_ext convmagic": seconds_for(TIMED.format("%load_ext convmagic")),

@@ -1,5 +1,4 @@
 from importlib.metadata import version
-from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -8,25 +7,6 @@ from support.kernel import Kernel
 
 settings.register_profile("seeded", derandomize=True, max_examples=150, deadline=None, database=None)
 settings.load_profile("seeded")
-
-# Marks by the start of a test's id. Unit tests cost little, so every Python runs them.
-MARKS = {
-    "unit/": "each_python",
-    "unit/test_causes.py::test_any_readings_give_a_card": "soak",
-    "unit/test_explain.py::test_a_failure_deep_in_a_huge_line": "soak",
-    "unit/test_fit.py": "each_jax",
-    "test_released.py": "each_python",
-    "kernel/test_restart.py": "each_ipykernel",
-}
-
-
-@pytest.hookimpl(tryfirst=True)  # before -m selects
-def pytest_collection_modifyitems(items):
-    for item in items:
-        name = f"{item.path.relative_to(Path(__file__).parent).as_posix()}::{item.name}"
-        for start, mark in MARKS.items():
-            if name.startswith(start):
-                item.add_marker(mark)
 
 
 @pytest.fixture

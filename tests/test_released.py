@@ -15,6 +15,8 @@ from convmagic.diagnosis import diagnose
 from convmagic.model.evidence import Evidence
 from convmagic.model.stored import from_json
 
+pytestmark = pytest.mark.each_python
+
 RELEASED = Path(__file__).with_name("released")
 REPORTS = json.loads((RELEASED / "reports.json").read_text())
 LOG = RECORDED / "headroom/output.log"

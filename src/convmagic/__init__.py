@@ -15,7 +15,7 @@ __version__ = "0.1.0"
 
 def explain(text: str) -> "Report":
     """Diagnoses a log. It may come from anywhere, so this machine's readings play no part."""
-    from convmagic.session.saved_logs import explain_pieces
+    from convmagic.watching.saved_logs import explain_pieces
 
     if not isinstance(text, str):
         raise TypeError(f"explain() takes a log's text, not {type(text).__name__}")
@@ -24,9 +24,10 @@ def explain(text: str) -> "Report":
 
 def check() -> "Report":
     """Checks this process's GPU set-up, without starting JAX or taking GPU memory in it."""
-    from convmagic.session.checks import check_setup
+    from convmagic.watching.checks import check_setup
+    from convmagic.watching.host import Host
 
-    return check_setup()
+    return check_setup(Host())
 
 
 def fit(step: "Callable[..., Any]", memory: int | str | None = None) -> Any:
@@ -44,7 +45,7 @@ def fit(step: "Callable[..., Any]", memory: int | str | None = None) -> Any:
 
 def plan(step: "Callable[..., Any]", /, *args: Any, **kwargs: Any) -> "Report":
     """Checks `step(*args, **kwargs)` without running it, as `%convcheck` does."""
-    from convmagic.session import checks
+    from convmagic.watching import checks
 
     if not callable(step):
         raise TypeError(f"plan() takes a step function and its arguments, not {type(step).__name__}")
@@ -53,21 +54,21 @@ def plan(step: "Callable[..., Any]", /, *args: Any, **kwargs: Any) -> "Report":
 
 def last_report() -> "Report | None":
     """The report on the last card that this kernel showed."""
-    from convmagic.session import SESSION_ATTRIBUTE
+    from convmagic.notebook import SESSION_ATTRIBUTE
 
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     return getattr(getattr(shell, SESSION_ATTRIBUTE, None), "last_report", None)
 
 
 def load_ipython_extension(shell: Any) -> None:
+    from convmagic.notebook import VSCODE_VARIABLE
     from convmagic.notebook.extension import Extension
-    from convmagic.session import VSCODE_VARIABLE
 
     if VSCODE_VARIABLE in os.environ:  # first, so that the extension finds the notebook's name
+        from convmagic.notebook.restart import editors
         from convmagic.probes.attempts import attempt
-        from convmagic.session.restart import vscode
 
-        attempt(vscode.restore, shell)
+        attempt(editors.restore_vscode, shell)
     if getattr(shell, "_convmagic", None) is None:
         shell._convmagic = Extension(shell)
 

@@ -7,8 +7,8 @@ import sys
 
 import convmagic
 from convmagic.logs import files
-from convmagic.session.saved_logs import explain_pieces
 from convmagic.views.text import report_text
+from convmagic.watching.saved_logs import explain_pieces
 
 
 def main() -> int:
@@ -36,7 +36,7 @@ def main() -> int:
         return 130
 
     if options.report:
-        from convmagic.session.bug_report import bug_report
+        from convmagic.watching.bug_report import bug_report
 
         output = bug_report(report)
     else:

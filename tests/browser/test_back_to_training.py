@@ -27,7 +27,7 @@ def assert_out_of_date(notebook):
     expect(notebook.card.locator(".cm-now, [data-action]:enabled")).to_have_count(0)
 
 
-@pytest.mark.parametrize("app", ["lab", "notebook"])
+@pytest.mark.parametrize("app", ["lab", pytest.param("notebook", marks=pytest.mark.soak)])
 def test_one_click_trains_and_the_kept_fix_outlasts_an_ordinary_restart(lab, open_notebook, app):
     loop = (
         "import os\nfrom tqdm.auto import trange\nfor at in trange(4):\n    print('at', at)\n"

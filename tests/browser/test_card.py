@@ -14,7 +14,7 @@ FAIL = "fake_gpu.fail('headroom')"
 FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 
 
-@pytest.mark.parametrize("app", ["lab", "notebook"])
+@pytest.mark.parametrize("app", ["lab", pytest.param("notebook", marks=pytest.mark.soak)])
 def test_from_a_failing_conv_to_a_cured_kernel(lab, open_notebook, app):
     notebook = open_notebook(
         LOAD, fake_gpu.training_cell(), f"import os; print(os.environ.get('{FRACTION}'))", FAIL, app=app
@@ -94,7 +94,11 @@ def test_markup_stays_text_and_the_log_downloads(open_notebook):
 LOG_BETWEEN_THE_TWINS = "from support import seams; seams.show_log_between_the_twins()\n"
 
 
-@pytest.mark.parametrize("before", ["", LOG_BETWEEN_THE_TWINS], ids=["any order", "log between the twins"])
+@pytest.mark.parametrize(
+    "before",
+    ["", pytest.param(LOG_BETWEEN_THE_TWINS, marks=pytest.mark.soak)],
+    ids=["any order", "log between the twins"],
+)
 def test_a_reopened_notebook_shows_the_diagnosis_without_its_kernel(open_notebook, before):
     first = open_notebook(LOAD, before + fake_gpu.training_cell())
     first.run(0, 1)

@@ -6,7 +6,7 @@ import uuid
 import pytest
 from playwright.sync_api import expect
 
-pytestmark = [pytest.mark.browser, pytest.mark.timeout(300), pytest.mark.xdist_group("rerun")]
+pytestmark = [pytest.mark.browser, pytest.mark.timeout(300), pytest.mark.xdist_group("lab")]
 
 LOAD = "%load_ext convmagic\nfrom support import fake_gpu, needs_room, seams; fake_gpu.start_jax(); import jax"
 TRAIN = "needs_room.conv()\nprint('trained')"

@@ -1,7 +1,6 @@
 """The common failures and their first fixes: the part of the suite to run on each JAX version."""
 
 import json
-import statistics
 import subprocess
 from importlib.metadata import version
 
@@ -110,19 +109,6 @@ def test_inline_jit(scenario, usable):
     report = scenario.fails(f"kept = []\nwhile True:\n    kept.append({call})", "out-of-memory")
     assert [conv["operands"] for conv in report["convs"]] == [IMAGE_OPERANDS]
     scenario.note("shows the conv")
-
-
-def test_watching_does_not_slow_a_step(start_kernel):
-    kernel = start_kernel(load=False, CUDA_VISIBLE_DEVICES="0")
-    kernel.ok(TRAIN)
-    loop = "start = time.perf_counter()\nfor _ in range(700): p = step(p, x)\njax.block_until_ready(p)\n"
-    seconds = {"%load_ext": [], "%unload_ext": []}
-    for magic in list(seconds) * 5:
-        kernel.ok(f"{magic} convmagic")
-        kernel.ok(loop + "seconds = time.perf_counter() - start")
-        seconds[magic].append(kernel.value("seconds"))
-    watched, plain = map(statistics.median, seconds.values())
-    save("table.md", f"A watched step takes {watched / plain:.4f} times {plain / 0.7:.3f} ms.\n", "a")
 
 
 @can_die

@@ -11,7 +11,9 @@ from support.results import save
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(200)]
 
 TRAIN = fake_gpu.training_cell(more_steps=30)
-START = "%load_ext convmagic\nimport jax, numpy as np\nweights = jax.block_until_ready(jax.device_put(np.ones(2**28, 'f4')))"
+START = """%load_ext convmagic
+import jax, numpy as np
+weights = jax.block_until_ready(jax.device_put(np.ones(2**28, "f4")))"""
 
 
 def test_one_click(start_kernel, neighbour, tmp_path):

@@ -7,7 +7,7 @@ from support import fake_gpu
 from support.kernel import wait_for, widget_of
 
 from convmagic.model.units import release
-from convmagic.probes.live_convs import must_convolve
+from convmagic.probes.compilation import must_convolve
 
 hears_compilations = pytest.mark.skipif(release(version("jax")) < (0, 7), reason="this JAX has no such listener")
 

@@ -107,6 +107,7 @@ def test_a_hung_exit_handler_delays_the_restart_but_loses_no_file(gpu_kernel):
         "import atexit, threading, time\nfile = open('out.txt', 'w'); file.write('kept')\n"
         "atexit.register(time.sleep, 999)\nthreading.Thread(target=time.sleep, args=(999,)).start()"
     )
+    gpu_kernel.seam("hurry_shutdown()")
     gpu_kernel.run(FAIL)
     gpu_kernel.fix("grow-on-demand")
     assert gpu_kernel.env("XLA_PYTHON_CLIENT_PREALLOCATE") == "false"

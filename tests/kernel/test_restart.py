@@ -10,6 +10,8 @@ import psutil
 import pytest
 from support import fake_gpu
 
+pytestmark = pytest.mark.each_ipykernel
+
 START = "from support import fake_gpu; fake_gpu.start_jax()"
 FAIL = "fake_gpu.fail('headroom')"
 FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"

@@ -37,7 +37,7 @@ def kernel_env(folder, **changes):
     path = os.pathsep.join(filter(None, [str(TESTS), env.get("PYTHONPATH")]))
     (folder / "tmp").mkdir(exist_ok=True)
     if changes.get("JAX_PLATFORMS") == "cpu":  # where no test measures speed, and compiling takes most of the time
-        env["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+        env |= {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1", "OPENBLAS_NUM_THREADS": "1"}
     return env | {"IPYTHONDIR": str(folder / "ipython"), "TMPDIR": str(folder / "tmp"), "PYTHONPATH": path} | changes
 
 

@@ -4,7 +4,7 @@ import json
 from collections import Counter
 from dataclasses import replace
 
-from convmagic.logs import hlo, matching, stablehlo
+from convmagic.logs.convs import hlo, matching, stablehlo
 from convmagic.logs.reader import read_log
 from convmagic.model.evidence import Gpu, Holder, Process
 from convmagic.model.messages import PoolFull
@@ -40,7 +40,7 @@ def evidence(name, **gpu_changes):
         torch_reserved=torch.get("reserved"),
         torch_allocated=torch.get("allocated"),
     )
-    request = signal.size if (signal := read.signal(PoolFull)) else None
+    request = message.size if (message := read.message(PoolFull)) else None
     # The recordings list arrays without names, so those of one size stand for one variable.
     holders = tuple(
         Holder("arrays", "variable", count, size * count, count if same_size(size, request) else 0)

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 from IPython import get_ipython
 
-from convmagic.session import sampler
+from convmagic.watching import sampler
 
 _now = 0.0
 _ticking = False
@@ -48,7 +48,7 @@ def sample_freely():
 
 
 def _newest():
-    return getattr(_sampler()._record, "histories", None) or None
+    return getattr(_sampler()._host.memory, "histories", None) or None
 
 
 def sample_here():
@@ -64,11 +64,11 @@ def is_sampling():
 
 def watch():
     """What `%convcheck --watch` shows: (its summary, its holders, the newest bytes in use)."""
-    from convmagic.session import watching
+    from convmagic.watching import gathering
 
-    report = watching.report(get_ipython())
+    report = gathering.watch_report(get_ipython()._convmagic)
     assert (report.evidence.origin, report.findings) == ("watch", ())
-    history = watching.current_history(get_ipython(), report.evidence)
+    history = gathering.current_history(get_ipython()._convmagic, report.evidence)
     return report.summary, [holder.name for holder in report.evidence.holders], history and history.samples[-1].low
 
 
@@ -86,8 +86,8 @@ def at_failure():
 
 def count_weighings():
     """Returns a list that gets an item each time the variables are walked."""
-    from convmagic.probes import variables
+    from convmagic.probes import arrays
 
-    real, calls = variables.sizes, []
-    variables.sizes = lambda *args: calls.append(1) or real(*args)
+    real, calls = arrays.sizes, []
+    arrays.sizes = lambda *args: calls.append(1) or real(*args)
     return calls

@@ -13,8 +13,8 @@ from dataclasses import replace
 _PARTS = {
     "diagnosis": "convmagic.diagnosis:diagnose",
     "saved card": "convmagic.notebook.front_end:saved_card",
-    "live card": "convmagic.notebook.front_end:ShellFrontEnd._open_card",
-    "log view": "convmagic.views.xla_output:xla_output",
+    "live card": "convmagic.notebook.front_end:FrontEnd._open_card",
+    "log view": "convmagic.views.card:xla_output",
     "log splitter": "convmagic.logs.records:RecordSplitter.feed",
     "gpu reading": "convmagic.probes.gpus:read_gpus",
     "guard": "convmagic.probes.compilation:begin",
@@ -145,10 +145,10 @@ def fixes_applied():
 
 
 def set_ram(available, total=2**40, own=0):
-    from convmagic.model.evidence import Host
-    from convmagic.probes import host
+    from convmagic.model.evidence import HostMemory
+    from convmagic.probes import system
 
-    host.read_host = lambda: Host(total, available, own)
+    system.read_host = lambda: HostMemory(total, available, own)
 
 
 def limit_trial(seconds):
@@ -158,15 +158,21 @@ def limit_trial(seconds):
 
 
 def count_any_work_as_long():
-    from convmagic.session.rerun import running
+    from convmagic.notebook.rerun import running
 
     running._WORK_WORTH_SAVING = 0
 
 
-def hurry_live_memory(interval, lease):
-    from convmagic.notebook import live_memory
+def hurry_shutdown():
+    from convmagic.notebook.restart import shutdown
 
-    live_memory.INTERVAL, live_memory.LEASE = interval, lease
+    shutdown._THREAD_LIMIT, shutdown._HANDLER_LIMIT, shutdown._FINALISATION_LIMIT = 1, 3, 4
+
+
+def hurry_live_memory(interval, lease):
+    from convmagic.notebook import live_card
+
+    live_card.INTERVAL, live_card.LEASE = interval, lease
 
 
 def is_polling_memory():
@@ -188,8 +194,8 @@ def sizes_on_one_device(function, **arguments):
 
 def show_every_status():
     """On the live card."""
-    from convmagic.model.status import Status
-    from convmagic.views.status import status_box
+    from convmagic.model.fix import Status
+    from convmagic.views.fixes import status_box
 
     tones = ("note", "working", "done", "refused")
     parts = {"can_undo": True, "keeping": "keep"}
@@ -203,8 +209,7 @@ def rare_views(log):
 
     import convmagic
     from convmagic.model.report import Check, Finding
-    from convmagic.views.card import one_line
-    from convmagic.views.xla_output import xla_output
+    from convmagic.views.card import one_line, xla_output
 
     checks = tuple(Check("A check", state, state) for state in ("passed", "failed", "skipped", "running"))
     return (
@@ -224,7 +229,7 @@ def recording():
     from convmagic.model import stored
 
     report = convmagic.last_report()
-    return json.dumps({"version": stored.VERSION, "log": report.log, "evidence": stored.to_json(report.evidence)})
+    return json.dumps({"log": report.log, "evidence": stored.to_json(report.evidence)})
 
 
 def cuda_readings():

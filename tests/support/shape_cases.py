@@ -7,7 +7,7 @@ import pytest
 
 from convmagic.diagnosis import diagnose
 from convmagic.model.evidence import Evidence
-from convmagic.probes import shape_frames
+from convmagic.shapes import frames
 
 
 def run(source, namespace):
@@ -23,7 +23,7 @@ def error_of(source, namespace):
 
 
 def report_of(source, namespace):
-    found = shape_frames.read(error_of(source, namespace))
+    found = frames.read(error_of(source, namespace))
     return diagnose(Evidence("live", mismatch=found)) if found else None
 
 

@@ -8,9 +8,11 @@ from support import recorded
 
 import convmagic
 from convmagic.diagnosis import diagnose
-from convmagic.logs.locations import without_locations
+from convmagic.logs.redacting import without_locations
 from convmagic.model.evidence import Assignment, CudnnCopy, Install, Place, Process
-from convmagic.session.bug_report import bug_report
+from convmagic.watching.bug_report import bug_report
+
+pytestmark = pytest.mark.each_python
 
 XLA = "E0102 03:04:05.000000      77 some_file.cc:10] "
 OOM = "RESOURCE_EXHAUSTED: Out of memory while trying to allocate 1.50GiB."

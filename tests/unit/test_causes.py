@@ -11,7 +11,7 @@ from support import recorded
 import convmagic
 from convmagic.diagnosis import diagnose
 from convmagic.logs.reader import read_log
-from convmagic.model.evidence import Evidence, Gpu, Holder, Host, Pool, Process
+from convmagic.model.evidence import Evidence, Gpu, Holder, HostMemory, Pool, Process
 from convmagic.model.stored import from_json, to_json
 from convmagic.model.units import GIB, MIB, size, sizes_apart
 from convmagic.views.card import live_card, saved_card
@@ -189,8 +189,8 @@ def test_pytorchs_cache_is_freed_in_place_only_where_the_pool_can_grow(changes, 
     evidence = replace(recorded.evidence("torch-cache"), **changes)
     assert diagnose(evidence).fixes[0].id == first
     # XLA quotes any one of its failures in the exception, so it may as well be the pool's.
-    pool_first = read_log(recorded.log("torch-cache"), wants(0.05)).signals
-    report = diagnose(replace(evidence, signals=pool_first))
+    pool_first = read_log(recorded.log("torch-cache"), wants(0.05)).messages
+    report = diagnose(replace(evidence, messages=pool_first))
     assert (report.cause, report.fixes[0].id) == ("gpu-contention", first)
 
 
@@ -207,9 +207,9 @@ def test_an_old_traceback_is_dropped_without_a_restart():
 
 def test_pinned_ram_is_raised_only_where_the_machine_has_more():
     error = "RESOURCE_EXHAUSTED: Out of host memory while trying to allocate 8.00GiB."
-    roomy = report_for(error, host=Host(500 * GIB, 400 * GIB, 100 * GIB))
+    roomy = report_for(error, host=HostMemory(500 * GIB, 400 * GIB, 100 * GIB))
     assert (roomy.cause, roomy.fixes[0].env) == ("host-memory", {"XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB": "400"})
-    assert not report_for(error, host=Host(64 * GIB, GIB, 60 * GIB)).fixes[0].restart
+    assert not report_for(error, host=HostMemory(64 * GIB, GIB, 60 * GIB)).fixes[0].restart
 
 
 def test_tables():
@@ -239,6 +239,7 @@ unknowable = st.none() | amounts
         torch_allocated=unknowable,
     ),
 )
+@pytest.mark.soak
 def test_any_readings_give_a_card_whose_parts_add_up(error, gpu, with_conv):
     report = report_for(error, gpu, log=CONV_LOG if with_conv else "")
     assert report.status != "ok"

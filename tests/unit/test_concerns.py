@@ -7,10 +7,9 @@ import pytest
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
-from convmagic.model.cell_runs import CellRun
-from convmagic.model.rerun import PlannedCell, Rerun
-from convmagic.session.cell_log import CellLog
-from convmagic.session.rerun.concerns import with_concerns
+from convmagic.notebook.cells import CellLog, CellRun
+from convmagic.notebook.rerun.choosing import PlannedCell, Rerun
+from convmagic.notebook.rerun.concerns import with_concerns
 
 FILES = ("runs/a/model", "model.h5", "weights.npy", "data.csv", "log.txt")
 

@@ -8,9 +8,9 @@ import pytest
 from jax import lax
 
 from convmagic.diagnosis import diagnose
-from convmagic.logs import stablehlo
+from convmagic.logs.convs import stablehlo
 from convmagic.model.conv_limits import why_unsupported
-from convmagic.model.evidence import Evidence, Gpu, Plan, Signal
+from convmagic.model.evidence import Evidence, Gpu, LogMessage, Plan
 from convmagic.model.messages import Unsupported
 from convmagic.planning.jaxpr_convs import find_convs
 
@@ -123,16 +123,16 @@ def test_a_live_failure_is_put_down_to_integers_only_if_xla_says_so():
     step = jax.jit(lambda x, w, b: (conv(f32(x), f32(w), None), f32(conv(x, w))))
     convs = stablehlo.convs_in_module(step.lower(*arguments()).as_text())
     failure = Evidence(
-        "live", convs=tuple(convs[::-1]), signals=(Signal(Unsupported.ANY, "CUDNN_STATUS_NOT_SUPPORTED"),)
+        "live", convs=tuple(convs[::-1]), messages=(LogMessage(Unsupported.ANY, "CUDNN_STATUS_NOT_SUPPORTED"),)
     )
     assert diagnose(failure).summary.startswith("cuDNN has no algorithm")
-    refusal = replace(failure, convs=tuple(convs), signals=(Signal(Unsupported.INTEGER, "Can't lower"),))
+    refusal = replace(failure, convs=tuple(convs), messages=(LogMessage(Unsupported.INTEGER, "Can't lower"),))
     assert diagnose(refusal).summary.startswith("cuDNN cannot compute this int32 conv")
 
 
 def test_a_plan_that_the_compiler_refused_is_a_problem():
     convs = traced(jax.jit(FUSED["reshape, which only the later version fuses"]))
-    assert checked(convs, signals=(Signal(Unsupported.INTEGER, "Can't lower"),)).cause == "unsupported-conv"
+    assert checked(convs, messages=(LogMessage(Unsupported.INTEGER, "Can't lower"),)).cause == "unsupported-conv"
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import recorded
 
-from convmagic.logs import hlo, matching, op_names, stablehlo
+from convmagic.logs.convs import hlo, matching, op_names, stablehlo
 
 LAYOUTS = {
     ("NHWC", "HWIO", "NHWC"): "b01f_01io->b01f",

@@ -10,8 +10,8 @@ from convmagic.diagnosis import diagnose
 from convmagic.logs.reader import read_log
 from convmagic.model.evidence import Evidence, Gpu
 from convmagic.model.stored import from_json
-from convmagic.session import crash
-from convmagic.session.black_box import Remains
+from convmagic.notebook.stderr import crash
+from convmagic.notebook.stderr.black_box import Remains
 
 FRACTION, PREALLOCATE = "XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_PREALLOCATE"
 VERSIONS = ["0.7.2", "0.11.2", "0.12.1"]
@@ -42,8 +42,8 @@ def test_the_cause_and_the_fix_that_cured_it(version, name):
     data = recording(version, name)
     evidence = from_json(Evidence, data["evidence"])
     assert (evidence.jax_version, outcome(diagnose(evidence))) == (version, CURES[name])
-    read_anew = read_log(data["log"], evidence.error).signals
-    assert diagnose(replace(evidence, signals=read_anew)).cause == CURES[name][0]
+    read_anew = read_log(data["log"], evidence.error).messages
+    assert diagnose(replace(evidence, messages=read_anew)).cause == CURES[name][0]
 
 
 @pytest.mark.parametrize(("version", "name"), [case for case in CASES if case[1] not in ("headroom", "contention")])
@@ -56,8 +56,8 @@ def test_the_same_cause_with_no_reading_from_the_driver(version, name):
 @pytest.mark.parametrize("version", VERSIONS[1:])
 def test_a_real_death_is_explained_from_what_it_left(version):
     data = recording(version, "death")
-    words, signal, stacks = data["log"].partition("Fatal Python error")
-    report = crash.explain(Remains(words, signal + stacks, 0, data["evidence"], heard_signals=True))
+    words, message, stacks = data["log"].partition("Fatal Python error")
+    report = crash.explain(Remains(words, message + stacks, 0, data["evidence"], had_faulthandler=True))
     assert (outcome(report), len(report.evidence.convs)) == (CURES["headroom"], 8)
 
 

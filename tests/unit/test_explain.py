@@ -18,10 +18,11 @@ import pytest
 from support import recorded
 
 import convmagic
-from convmagic.logs import escapes, files, stablehlo
-from convmagic.session.bug_report import bug_report
-from convmagic.session.saved_logs import explain_pieces
-from convmagic.views import reproduction
+from convmagic.logs import cleaning, files
+from convmagic.logs.convs import stablehlo
+from convmagic.views import markdown
+from convmagic.watching.bug_report import bug_report
+from convmagic.watching.saved_logs import explain_pieces
 
 XLA = "E0102 03:04:05.000000      77 some_file.cc:10] "
 CONV = (
@@ -218,7 +219,7 @@ def test_a_clean_log_stays_as_it_is(text):
 def test_a_log_is_restored_across_the_blocks_that_it_is_read_in(monkeypatch, form):
     text = f"{XLA}Can't use <é> for {CONV}, with 12345678 bytes free\n" * 40
     for size in random.Random(0).sample(range(1000, 3000), 10):
-        monkeypatch.setattr(escapes, "_BLOCK", size)
+        monkeypatch.setattr(cleaning, "_BLOCK", size)
         assert convmagic.explain(FORMS[form](text).decode()).log == text
 
 
@@ -285,6 +286,7 @@ def test_a_mismatch_says_how_far_and_whether_rounding_explains_it(dtype, verdict
     assert f"{verdict} that in a {dtype} sum of 4,608 terms" in summary
 
 
+@pytest.mark.soak
 def test_a_failure_deep_in_a_huge_line_is_found_in_bounded_memory():
     def pieces(megabytes):
         yield from ["step done " * 100_000] * megabytes
@@ -320,7 +322,7 @@ def test_the_reproduction_runs_and_makes_the_same_conv(kind):
     ).evidence.convs
     arguments = "x, w" if kind == "forward" else "x, w, dy"
     dump = f"\nprint(step.lower({arguments}).compiler_ir().operation.get_asm(enable_debug_info=True))"
-    run = subprocess.run([sys.executable, "-c", reproduction.script(conv) + dump], capture_output=True, text=True)
+    run = subprocess.run([sys.executable, "-c", markdown.script(conv) + dump], capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     (made,) = stablehlo.convs_in_module(run.stdout)
     for field in ("kind", "operands", "result", "dim_labels", "stride", "dilation", "groups"):

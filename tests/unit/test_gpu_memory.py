@@ -8,9 +8,8 @@ from hypothesis import strategies as st
 
 from convmagic.diagnosis import diagnose
 from convmagic.logs.reader import read_log
-from convmagic.model.allocator import allocator_for
-from convmagic.model.evidence import Evidence, Gpu, Holder, Host, Install, Plan, Pool, Process, Trial
-from convmagic.model.gpu_memory import gpu_memory, once_started
+from convmagic.model.evidence import Evidence, Gpu, Holder, HostMemory, Install, Plan, Pool, Process, Trial
+from convmagic.model.gpu_memory import allocator_for, gpu_memory, once_started
 from convmagic.model.units import GIB, MIB
 
 FRACTION, POLICY = "XLA_PYTHON_CLIENT_MEM_FRACTION", "--xla_gpu_memory_fraction_policy"
@@ -141,9 +140,9 @@ def test_a_fix_sets_the_flag_that_would_override_a_fraction():
 def test_unified_memory():
     assert checked(UNIFIED | {FRACTION: "0.9"}, gpu(1, 1, 16)).status == "ok"
     assert checked({"TF_FORCE_UNIFIED_MEMORY": "0", FRACTION: "4"}).cause == "bad-setting"
-    report = fails(20, gpu(1, 1, 16), env=UNIFIED, host=Host(64 * GIB, 60 * GIB))
+    report = fails(20, gpu(1, 1, 16), env=UNIFIED, host=HostMemory(64 * GIB, 60 * GIB))
     assert (report.cause, report.fixes[0].env) == ("pool-too-small", {FRACTION: "3.90"})
-    assert fails(200, gpu(1, 1, 16), env=UNIFIED, host=Host(64 * GIB, 60 * GIB)).cause == "out-of-memory"
+    assert fails(200, gpu(1, 1, 16), env=UNIFIED, host=HostMemory(64 * GIB, 60 * GIB)).cause == "out-of-memory"
 
 
 @pytest.mark.parametrize(

@@ -12,11 +12,10 @@ from hypothesis import strategies as st
 from support.fake_gpu import RECORDED
 from support.histories import GIB, LIMIT, TOTAL, as_they_grow, made
 
-from convmagic.diagnosis.climb import find_climb, growing_variable, ripeness
 from convmagic.model.history import MOST_SAMPLES, History, Leak, Sample
 from convmagic.model.stored import from_json
-from convmagic.views.history import history_plot
-from convmagic.views.leak import leak_html, leak_text
+from convmagic.views.history import history_plot, leak_html, leak_text
+from convmagic.watching.leaks import find_climb, growing_variable, ripeness
 
 few = settings(max_examples=25)
 seeds, bases, steps = st.integers(0, 10**6), st.floats(0, 0.7), st.floats(0, 0.2)

@@ -3,7 +3,7 @@
 import pytest
 
 from convmagic.model.units import MIB
-from convmagic.probes import host
+from convmagic.probes import system
 
 JOB = "slurm/uid_7/job_42"
 NO_V1_LIMIT = 2**63 - 4096
@@ -11,8 +11,8 @@ NO_V1_LIMIT = 2**63 - 4096
 
 @pytest.fixture
 def read(tmp_path, monkeypatch):
-    monkeypatch.setattr(host, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(host, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(system, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(system, "_MEMBERSHIP", tmp_path / "membership")
 
     def read(membership, groups):
         """`groups` maps each folder to its (limit, use)."""
@@ -22,7 +22,7 @@ def read(tmp_path, monkeypatch):
             folder.mkdir(parents=True, exist_ok=True)
             (folder / ("memory.limit_in_bytes" if v1 else "memory.max")).write_text(f"{limit}\n")
             (folder / "memory.stat").write_text(f"rss 0\ntotal_rss {used}\n" if v1 else f"anon {used}\n")
-        found = host.read_host()
+        found = system.read_host()
         return found.total, found.available
 
     return read

@@ -9,12 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from convmagic.model.evidence import Gpu
+from convmagic.notebook import notebook_name
+from convmagic.notebook.cells import CellLog
+from convmagic.notebook.fixes import keeping
+from convmagic.notebook.fixes.applying import set_env
+from convmagic.notebook.fixes.history import Applied, FixHistory
+from convmagic.notebook.fixes.keeping import Keeping
 from convmagic.probes import install, nvml
-from convmagic.session import kept_file, notebook_name
-from convmagic.session.cell_log import CellLog
-from convmagic.session.fix_history import Applied, FixHistory
-from convmagic.session.in_place import set_env
-from convmagic.session.keeping import Keeping
 
 FRACTION, TWIN = "XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"
 PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
@@ -174,7 +175,7 @@ DATA = st.recursive(st.none() | st.integers(0, 2) | st.text(max_size=3), lambda 
 def test_any_json_is_refused_or_holds_only_settings(tmp_path_factory, gpus):
     (path := tmp_path_factory.getbasetemp() / "kept.json").write_text(json.dumps({"version": 1, "gpus": gpus}))
     try:
-        kept = kept_file.read(path)
+        kept = keeping._read_file(path)
     except ValueError:
         return
     assert {name for env in kept.values() for name in env} <= {FRACTION}

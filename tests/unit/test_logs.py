@@ -96,8 +96,8 @@ def test_repeats_are_counted_whatever_their_timestamps():
     ],
 )
 def test_messages(line, expected):
-    signal = read_log(line).signals[0]
-    assert (type(signal.sign), signal.size, signal.device) == expected
+    message = read_log(line).messages[0]
+    assert (type(message.meaning), message.size, message.device) == expected
 
 
 @given(st.data())

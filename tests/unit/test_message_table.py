@@ -11,8 +11,8 @@ import convmagic
 from convmagic.diagnosis import causes
 from convmagic.logs import files
 from convmagic.logs.reader import read_log
-from convmagic.model.evidence import Evidence, Signal
-from convmagic.model.messages import Reading, Sign
+from convmagic.model.evidence import Evidence, LogMessage
+from convmagic.model.messages import Figure, Meaning
 from convmagic.model.stored import from_json, to_json
 from convmagic.probes.exceptions import find_failure
 
@@ -20,11 +20,11 @@ FILLING = {"{size}": "8 MiB", "{map}": "*" * 100, "{libcu}": "libcufft.so.11", "
 
 
 def test_every_row_is_found_by_its_own_text_and_is_there_once():
-    rows = [(sign, message.text) for sign in Sign.every() for message in sign.messages]
+    rows = [(meaning, message.text) for meaning in Meaning.every() for message in meaning.rows]
     lost = []
-    for sign, text in rows:
+    for meaning, text in rows:
         line = re.sub(r"…|\{[a-z]+\}", lambda gap: FILLING.get(gap[0], "8"), text)
-        if not read_log(f"cuda {line} .\n").signal(sign):
+        if not read_log(f"cuda {line} .\n").message(meaning):
             lost.append(text)
     assert (lost, len({text for _, text in rows})) == ([], len(rows))
 
@@ -41,7 +41,7 @@ def test_a_file_of_zeros_is_no_log(data):
 
 
 def test_every_sign_survives_being_stored():
-    evidence = Evidence(signals=tuple(Signal(sign, "quote") for sign in Sign.every()))
+    evidence = Evidence(messages=tuple(LogMessage(meaning, "quote") for meaning in Meaning.every()))
     assert from_json(Evidence, json.loads(json.dumps(to_json(evidence)))) == evidence
 
 
@@ -91,7 +91,7 @@ def test_an_error_that_does_not_begin_as_a_row_is_ours_if_the_framework_raised_i
 def test_a_workspaces_limit_is_not_the_pools():
     assert (
         read_log("mxnet: Failed to find any forward convolution algorithm with workspace size of 8 bytes").reading(
-            Reading.LIMIT
+            Figure.LIMIT
         )
         is None
     )
@@ -99,7 +99,7 @@ def test_a_workspaces_limit_is_not_the_pools():
 
 @pytest.mark.parametrize("before", ["free; ", "in use. "])
 def test_pytorchs_limit_is_read_in_both_of_its_forms(before):
-    assert read_log(f"1 GiB {before}4.00 GiB allowed; Of the").reading(Reading.LIMIT) == 4 * 2**30
+    assert read_log(f"1 GiB {before}4.00 GiB allowed; Of the").reading(Figure.LIMIT) == 4 * 2**30
 
 
 def test_a_missing_link_to_the_driver_is_not_put_down_to_cudnn():

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import convmagic
-from convmagic.model.signs import Sign
+from convmagic.model.meanings import Meaning
 
 LIBDEVICE = "Can't find libdevice directory /opt/nvvm. This may result in compilation or runtime failures."
 OVERSIZED = "Can't reduce memory use below 9GiB by rematerialization; only reduced to 20.00GiB"
@@ -156,7 +156,7 @@ def test_the_real_form_of_a_complex_conv_gives_the_same_result():
 @pytest.mark.parametrize("framework", ["jaxlib", "PyTorch", "tensorflow", "mxnet", "CuArray", "onnxruntime"])
 def test_every_cause_that_is_left_open_comes_with_a_way_to_tell(framework):
     left_open = {}
-    for message in (message for sign in Sign.every() for message in sign.messages):
+    for message in (message for meaning in Meaning.every() for message in meaning.rows):
         text = re.sub(r"…|\{[a-z]+\}", lambda gap: "8 MiB" if gap[0] == "{size}" else "8", message.text)
         for finding in convmagic.explain(f"{framework}\n{text} \n").findings:
             if finding.alternatives:

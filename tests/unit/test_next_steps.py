@@ -11,8 +11,8 @@ import convmagic
 from convmagic.diagnosis import diagnose
 from convmagic.logs import cleaning, tracebacks
 from convmagic.logs.reader import read_log
-from convmagic.model.evidence import Evidence, Holder, Host, Install
-from convmagic.model.signs import Fault
+from convmagic.model.evidence import Evidence, Holder, HostMemory, Install
+from convmagic.model.meanings import Fault
 from convmagic.model.units import GIB
 
 NO_DNN = "jaxlib.xla_extension.XlaRuntimeError: FAILED_PRECONDITION: DNN library initialization failed."
@@ -192,12 +192,12 @@ def test_a_log_with_nothing_of_ours_is_not_called_ok(log, words):
 
 
 def test_every_fault_in_the_table_leads_to_a_step():
-    for sign in Fault.every():
+    for meaning in Fault.every():
         for framework in ("jax", "torch", "tensorflow"):
-            for message in sign.messages[:1]:
+            for message in meaning.rows[:1]:
                 text = message.text.format_map(Filling()).replace("…", " ")
                 report = diagnose(replace(read_log(f"cuda {text} .\n"), framework=framework))
-                assert report.status != "ok" and report.fixes, (sign, framework)
+                assert report.status != "ok" and report.fixes, (meaning, framework)
 
 
 class Filling(dict):
@@ -245,13 +245,13 @@ def test_in_a_container_nobody_is_told_to_reboot():
 def test_a_leak_into_ram_gets_keep_less():
     evidence = replace(read_log("", "Out of memory allocating 1073741824 bytes."), origin="live")
     history = Holder("history", "variable", 10, 10 * GIB, grows=True)
-    report = diagnose(replace(evidence, host=Host(12 * GIB, GIB // 2, 11 * GIB), holders=(history,)))
+    report = diagnose(replace(evidence, host=HostMemory(12 * GIB, GIB // 2, 11 * GIB), holders=(history,)))
     assert (report.cause, ids(report)[0], report.summary[:13]) == ("host-memory", "keep-less", "history holds")
 
 
 def test_the_readings_outweigh_the_clues():
     evidence = recorded.evidence("headroom")
-    assert diagnose(replace(evidence, signals=read_log(f"{BEHIND}\n{NO_DNN}").signals)).cause == "headroom"
+    assert diagnose(replace(evidence, messages=read_log(f"{BEHIND}\n{NO_DNN}").messages)).cause == "headroom"
 
 
 NAMES = st.from_regex(r"[a-z_]{1,8}", fullmatch=True)

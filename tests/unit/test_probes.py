@@ -10,7 +10,7 @@ from support import fake_gpu
 from convmagic.model.evidence import Gpu, Pool
 from convmagic.model.memory_parts import devices
 from convmagic.probes import cuda, frameworks, gpus, nvml, processes
-from convmagic.session.cells import _filled_by, assignments_in
+from convmagic.watching.source import _filled_by, assignments_in
 
 CARDS = [Gpu(i, uuid=f"GPU-{name}") for i, name in enumerate(["aa11", "ab22", "cc33"])]
 

@@ -12,14 +12,16 @@ from traitlets.config import Config
 
 from convmagic.diagnosis import diagnose
 from convmagic.model.evidence import Evidence
-from convmagic.model.rerun import RerunOptions
+from convmagic.notebook.cells import CellLog
+from convmagic.notebook.fixes.board import CELL_PASSED, CHECKED_AGAIN, SETTINGS_CHANGED
+from convmagic.notebook.fixes.history import Applied, set_env
+from convmagic.notebook.live_card import CardAddress
+from convmagic.notebook.rerun.choosing import RerunOptions
+from convmagic.notebook.session import Session
 from convmagic.probes import install
-from convmagic.session.cell_log import CellLog
-from convmagic.session.fix_history import Applied
-from convmagic.session.front_end import CardAddress
-from convmagic.session.in_place import set_env
-from convmagic.session.offers import CELL_PASSED, CHECKED_AGAIN, SETTINGS_CHANGED
-from convmagic.session.session import Session
+from convmagic.watching.host import Host
+
+pytestmark = pytest.mark.each_python
 
 FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 FAILURE = diagnose(recorded.evidence("headroom"))
@@ -76,7 +78,7 @@ class Kernel:
 
     def __init__(self, shell):
         self._shell, self.front_end, self._cells = shell, FrontEnd(), CellLog(shell)
-        self.session = Session(shell, self.front_end, self._cells)
+        self.session = Session(shell, Host(), self.front_end, self._cells)
         self.cards = self.front_end.cards
 
     def run(self, source, cell_id=None, failure=None):

@@ -11,7 +11,7 @@ from convmagic.logs.reader import read_log
 from convmagic.model.evidence import CudnnCopy, Evidence, Gpu, Install, Pool, Process, Trial
 from convmagic.model.readings import Notebook
 from convmagic.model.units import GIB, MIB
-from convmagic.session.bug_report import bug_report
+from convmagic.watching.bug_report import bug_report
 
 FRACTION, NEW_FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"
 PREALLOCATE, ALLOCATOR = "XLA_PYTHON_CLIENT_PREALLOCATE", "XLA_PYTHON_CLIENT_ALLOCATOR"
@@ -302,8 +302,8 @@ def test_a_gpu_that_is_half_free_or_shared_on_purpose_gets_no_warning(env, gib):
     ],
 )
 def test_a_cudnn_that_has_dropped_the_gpu_is_blamed_once_a_conv_fails(gpu, cudnn, failed, blamed):
-    signals = read_log("All algorithms tried for %conv failed: <unknown cudnn status: 5003>" * failed).signals
+    messages = read_log("All algorithms tried for %conv failed: <unknown cudnn status: 5003>" * failed).messages
     install = replace(HEALTHY, cudnn_copies=(CudnnCopy("/pip", cudnn, "pip"),))
     for origin in ("check", "live"):
-        report = diagnose(Evidence(origin, signals=signals, gpus=(gpu,), install=install))
+        report = diagnose(Evidence(origin, messages=messages, gpus=(gpu,), install=install))
         assert (report.cause == "unsupported-gpu" and report.fixes[0].id == "older-cudnn") == blamed

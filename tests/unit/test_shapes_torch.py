@@ -6,7 +6,7 @@ import pytest
 from support.shape_cases import assert_mended, error_of, report_of, run
 
 import convmagic
-from convmagic.probes.torch_rehearsal import rehearse
+from convmagic.shapes.rehearsal import rehearse
 
 torch = pytest.importorskip("torch")
 

@@ -1,14 +1,16 @@
 """Weighing variables from another thread."""
 
 import sys
-from types import SimpleNamespace
 
 import jax
 import numpy as np
 import pytest
 
-from convmagic.probes import arrays, variables
-from convmagic.probes.time_limit import in_thread
+from convmagic.probes import arrays
+from convmagic.probes.attempts import in_thread
+from convmagic.watching.host import Host
+
+pytestmark = pytest.mark.each_python
 
 
 @pytest.fixture
@@ -16,8 +18,8 @@ def weigh(monkeypatch):
     """The CPU's arrays count as the GPU's, and nothing may ask whether one is ready."""
     monkeypatch.setattr(arrays, "_jax_bytes", lambda array, gpu: array.nbytes)
     monkeypatch.setattr(arrays, "_has_failed", lambda array: pytest.fail("it waited for an array"))
-    monkeypatch.setattr(variables, "_TIME_LIMIT", 60)
-    return lambda names: in_thread(lambda: variables.sizes(SimpleNamespace(user_ns=names, user_ns_hidden={}), 0), 60)
+    monkeypatch.setattr(arrays, "_TIME_LIMIT", 60)
+    return lambda names: in_thread(lambda: arrays.sizes(Host(names), 0), 60)
 
 
 def array(size):
@@ -35,7 +37,7 @@ def test_a_long_list_is_estimated_and_what_its_items_share_counts_once(weigh):
 
 
 def test_one_that_takes_too_long_is_unknown(weigh, monkeypatch):
-    monkeypatch.setattr(variables, "_TIME_LIMIT", -1)
+    monkeypatch.setattr(arrays, "_TIME_LIMIT", -1)
     assert weigh({"kept": [array(8), array(8)]}).result()["kept"] is None
 
 

@@ -7,14 +7,14 @@ from dataclasses import replace
 from functools import cache
 from types import ModuleType
 
-from convmagic.diagnosis import all_clear, causes, checklist, earlier_fixes, forecast, neighbours, next_steps, weighing
-from convmagic.diagnosis.rank import Stage
+from convmagic.diagnosis import causes, checklist, earlier_fixes, forecast, neighbours, next_steps, weighing
+from convmagic.diagnosis.causes import Stage
 from convmagic.model import settings
 from convmagic.model.evidence import Evidence
 from convmagic.model.fix import Fix, SetVariables, Start
+from convmagic.model.meanings import Fault, SetupFault
 from convmagic.model.messages import BackendFailed, GpuError, LibraryFailed
 from convmagic.model.report import Finding, Report
-from convmagic.model.signs import Fault, SetupFault
 from convmagic.model.units import size
 
 _MOST_QUOTES = 4
@@ -29,7 +29,7 @@ def diagnose(evidence: Evidence, log: str = "") -> Report:
     checks = checklist.checklist(evidence, findings)
     if evidence.plan and evidence.plan.estimate and findings and findings[0].topic == "memory":
         findings[0] = replace(findings[0], summary=f"By estimate: {findings[0].summary}")
-    return Report(evidence, tuple(findings), (*notes, *_notes(evidence)), log, checks, all_clear.summary(evidence))
+    return Report(evidence, tuple(findings), (*notes, *_notes(evidence)), log, checks, checklist.summary(evidence))
 
 
 @cache
@@ -55,14 +55,14 @@ def _ranked(evidence: Evidence) -> list[Finding]:
     beside = neighbours.diagnose(evidence)
     fallback = None if failure or setup or beside else next(iter(flaws), None)
     # A live error is not put down to a flaw in the set-up unless its messages point there.
-    points_at_setup = evidence.signal(SetupFault, BackendFailed, LibraryFailed)
+    points_at_setup = evidence.message(SetupFault, BackendFailed, LibraryFailed)
     if not (failure or fallback or beside) and (not setup or (evidence.origin == "live" and not points_at_setup)):
         unknown = _undiagnosed(evidence)
 
     more = _further_failures(evidence, failure) if evidence.origin == "log" else []
     if evidence.origin == "check":
         order = [*setup, failure, beside, fallback, unknown, *warnings]
-    elif evidence.origin in ("log", "warning") and not evidence.signal(GpuError.AUTOTUNER):
+    elif evidence.origin in ("log", "warning") and not evidence.message(GpuError.AUTOTUNER):
         # With no exception at hand, an unexplained message is the least news.
         order = [failure, *setup, *more, beside, fallback, *warnings, unknown]
     else:
@@ -109,8 +109,8 @@ def _notes(evidence: Evidence) -> Iterator[str]:
 
 
 def _undiagnosed(evidence: Evidence) -> Finding | None:
-    signals = [signal for signal in evidence.signals if signal.means(Fault)]
-    facts = [signal.cited for signal in signals[:_MOST_QUOTES]] or ([evidence.error] if evidence.error else [])
+    messages = [message for message in evidence.messages if message.means(Fault)]
+    facts = [message.cited for message in messages[:_MOST_QUOTES]] or ([evidence.error] if evidence.error else [])
     unknown = "and the evidence fits no cause that convmagic knows."
     if evidence.origin == "check":
         trial, install = evidence.trial, None if evidence.plan else evidence.install
@@ -122,9 +122,9 @@ def _undiagnosed(evidence: Evidence) -> Finding | None:
         if evidence.gpus and trial and trial.platform == "cpu":
             return Finding(None, f"JAX falls back to the CPU, {unknown}", tuple(facts), topic="device")
         return None
-    if not signals and evidence.origin in ("log", "warning"):
+    if not messages and evidence.origin in ("log", "warning"):
         return None
-    if evidence.origin == "log" and evidence.signal(GpuError.AUTOTUNER):
+    if evidence.origin == "log" and evidence.message(GpuError.AUTOTUNER):
         return Finding(
             None,
             "XLA found no algorithm that runs, and this part of the log does not say why.",
@@ -138,11 +138,13 @@ def _undiagnosed(evidence: Evidence) -> Finding | None:
     if evidence.origin == "crash":
         return Finding(None, f"The kernel died in native code, {unknown}", tuple(facts))
     what = (
-        "The job died in native code" if signals and signals[0].means(GpuError.CRASH) else "Something failed on the GPU"
+        "The job died in native code"
+        if messages and messages[0].means(GpuError.CRASH)
+        else "Something failed on the GPU"
     )
     finding = Finding(None, f"{what}, {unknown}", tuple(facts))
     if evidence.origin != "log":
         return finding
-    still_open = ("gpu-contention", "driver") if evidence.signal(BackendFailed) else ("library-mismatch", "driver")
+    still_open = ("gpu-contention", "driver") if evidence.message(BackendFailed) else ("library-mismatch", "driver")
     how = "A log cannot rule out the set-up. If a tiny job runs there, the fault lies in this job."
     return replace(finding, alternatives=still_open, how_to_tell=how)

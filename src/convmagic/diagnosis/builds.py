@@ -5,7 +5,7 @@ import re
 from convmagic.diagnosis.frameworks import traits
 from convmagic.model.evidence import Evidence, Gpu, Install
 from convmagic.model.fix import Fix, ShowCommand
-from convmagic.model.messages import Clue, Mismatch
+from convmagic.model.messages import Circumstance, VersionMismatch
 from convmagic.model.units import release
 
 # For each of JAX's CUDA builds.
@@ -75,7 +75,7 @@ def _ranked_builds(evidence: Evidence) -> list[int]:
     jax, driver = release(install.packages.get("jax")), release(install.driver, 1)
     # JAX takes the extensions of 13 where it has both. Otherwise 12 is the one that runs on more machines.
     usual = 13 if len(install.cuda_majors) > 1 and driver >= (OLDEST_DRIVER[13],) else 12
-    if evidence.install is None and evidence.signal(Clue.CUDA_13):
+    if evidence.install is None and evidence.message(Circumstance.CUDA_13):
         return [13, 12]
 
     def merits(cuda: int) -> tuple[bool, ...]:
@@ -108,7 +108,7 @@ def remove_other_plugin(evidence: Evidence) -> str | None:
 
 def install_jax(evidence: Evidence) -> str:
     """The shell line for this JAX version with the best CUDA build, and no other. pip keeps an unnamed version."""
-    named = evidence.signal(Clue.JAX_VERSION)
+    named = evidence.message(Circumstance.JAX_VERSION)
     version = evidence.install.packages.get("jax", "") if evidence.install else named.values["version"] if named else ""
     name = f"jax[cuda{best_cuda(evidence)}]"
     if re.fullmatch(r"[\d.]+", version):
@@ -136,7 +136,7 @@ def reinstall(evidence: Evidence) -> Fix:
         return Fix("reinstall", title, framework.system_cuda, "Changes this environment.")
     if framework.reinstall:
         return pip_fix("reinstall", title, "This brings matching versions of all of them.", framework.reinstall)
-    built = (signal := evidence.signal(Mismatch.CUDNN)) and signal.values.get("built")
+    built = (message := evidence.message(VersionMismatch.CUDNN)) and message.values.get("built")
     cudnn = f" {cudnn_requirement(evidence, built)}" if built and (8, 9) <= release(built) < (100,) else ""
     change = "This brings the matching plugin and libraries, and keeps the JAX version if that has a plugin."
     if built and not cudnn:
@@ -147,7 +147,7 @@ def reinstall(evidence: Evidence) -> Fix:
 def compare_versions(evidence: Evidence) -> Fix:
     framework = traits(evidence)
     mend = f"If they disagree, or cuDNN is missing, run {framework.reinstall or install_jax(evidence)}."
-    if evidence.signal(Clue.CUDNN_KERNEL) and evidence.framework == "jax":
+    if evidence.message(Circumstance.CUDNN_KERNEL) and evidence.framework == "jax":
         mend += f" A V100, a GTX 10 or an older GPU needs a cuDNN version before 9.11: {OLDER_CUDNN}."
     return Fix(
         "compare-versions",
@@ -164,7 +164,7 @@ def test_driver(evidence: Evidence) -> Fix:
         None: "If this fails, install or reload the driver. A container needs --gpus all, and Colab a GPU runtime.",
     }[evidence.runs_in]
     change += " If its CUDA version is older than the build's, upgrade the driver."
-    if (behind := evidence.signal(Clue.DRIVER_BEHIND)) and (cuda := release(behind.values["driver"], 2))[1:]:
+    if (behind := evidence.message(Circumstance.DRIVER_BEHIND)) and (cuda := release(behind.values["driver"], 2))[1:]:
         older = f'pip install "nvidia-cuda-nvcc-cu{cuda[0]}=={cuda[0]}.{cuda[1]}.*"'
         change = f"It is for CUDA {cuda[0]}.{cuda[1]}, and ptxas is newer. Upgrade the driver, or run {older}."
     return Fix("test-driver", "Test the driver", change, action=ShowCommand("nvidia-smi"))

@@ -1,12 +1,28 @@
-"""The set-up check's rows. A row fails if a finding has its topic, and otherwise says what was seen."""
+"""What a report says of all that is in order: its summary, and the set-up check's rows."""
 
 from collections.abc import Sequence
 
 from convmagic.diagnosis import forecast
 from convmagic.model import settings
 from convmagic.model.evidence import Evidence, Install
+from convmagic.model.meanings import Meaning
+from convmagic.model.messages import Circumstance, Harmless, OtherEnd
 from convmagic.model.report import Check, Finding
+from convmagic.model.units import size
 
+_REMARKS: dict[Meaning, str] = {
+    OtherEnd.TIME_LIMIT: "Slurm ended the job at its time limit, which --time raises.",
+    OtherEnd.PREEMPTED: "Slurm ended the job to make room for another.",
+    OtherEnd.NO_MAIN_GUARD: 'Its workers ran the whole script again: put the work under if __name__ == "__main__".',
+    Harmless.REGISTERED_TWICE: "The lines about registering twice are harmless: two libraries bring the same plugin.",
+    Harmless.TENSORRT: "The line about TensorRT is harmless, unless you use TensorRT.",
+    Harmless.OTHER_BACKEND: "The lines about a TPU or ROCm backend are harmless: JAX tries each kind of device.",
+    Harmless.NUMA: "The line about a NUMA node is harmless.",
+    Harmless.TIMER: "The line about the delay kernel is harmless: one timing of an algorithm was less exact.",
+    Harmless.PTX_FEATURE: "The line about a feature that is not recognized is harmless.",
+    Harmless.RETRY: "The allocator's warning is harmless: it went on with less scratch space, perhaps more slowly.",
+    Circumstance.DRIVER_BEHIND: "That the driver is older than ptxas is harmless by itself: compiling takes longer.",
+}
 _TITLES = {
     "gpu": "GPU and driver",
     "packages": "Packages",
@@ -16,6 +32,50 @@ _TITLES = {
     "memory": "Memory",
     "trial": "Test conv",
 }
+
+
+def summary(evidence: Evidence) -> str:
+    plan, trial = evidence.plan, evidence.trial
+    if evidence.origin == "watch":
+        return _watched(evidence)
+    if plan:
+        if plan.need is None or plan.available is None:
+            part = "the part that could be traced" if plan.partial else "this call"
+            return f"No conv in {part} is known to fail. Whether it fits is not known."
+        where = "the GPU" if plan.platform == "gpu" else "RAM"
+        verdict = "By estimate, it fits" if plan.estimate else "It fits"
+        return f"{verdict}: the call needs about {size(plan.need)}, and {size(plan.available)} of {where} is available."
+    if evidence.origin != "check":
+        return _nothing_found(evidence)
+    if trial and trial.outcome == "running":
+        return "Nothing is wrong so far. Testing a conv…"
+    if trial and trial.outcome == "passed" and trial.platform != "cpu":
+        # NVML does not list a MIG instance, or another maker's accelerator.
+        name = evidence.gpus[0].name if evidence.gpus else None
+        return f"Ready to train on the {name or str(trial.platform).upper()}."
+    if not evidence.gpus:
+        return "There is no NVIDIA GPU here, so JAX runs on the CPU. Nothing else is wrong."
+    return "Nothing is wrong in the set-up, but no conv was tested."
+
+
+def _nothing_found(evidence: Evidence) -> str:
+    said = [
+        "No GPU failure found in this log.",
+        *(words for meaning, words in _REMARKS.items() if evidence.message(meaning)),
+    ]
+    if evidence.endings:  # last, since it has no full stop
+        said.append(f"Its error is of another kind: {evidence.endings[-1].line}")
+    return " ".join(said)
+
+
+def _watched(evidence: Evidence) -> str:
+    """It heads readings that go on changing, so it holds none of them."""
+    if not evidence.gpus:
+        return "No NVIDIA GPU is visible here, so there is no GPU memory to watch."
+    if evidence.history is None:
+        return "GPU memory. Its history begins when JAX or PyTorch starts on the GPU in this kernel."
+    name = "JAX" if evidence.history.framework == "jax" else "PyTorch"
+    return f"GPU memory, and its history since {name} started on GPU {evidence.history.gpu}."
 
 
 def checklist(evidence: Evidence, findings: Sequence[Finding]) -> tuple[Check, ...]:

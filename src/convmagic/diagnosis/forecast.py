@@ -35,7 +35,7 @@ def failure_to_come(evidence: Evidence) -> Evidence | None:
             future.pool + future.free < min(2 * LEAST_ROOM, future.limit) or future.free < LIBRARIES
         ):
             shortage = Shortage("outside", describe(evidence, gpu) or "", device=gpu.ordinal, foreseen=True)
-            return replace(_started(evidence, gpu), signals=(), foreseen=shortage)
+            return replace(_started(evidence, gpu), messages=(), foreseen=shortage)
     return None
 
 
@@ -46,10 +46,10 @@ def _from_plan(evidence: Evidence) -> Evidence | None:
     fact = "The call needs {}, and {} is available to it.".format(*sizes_apart(plan.need, plan.available))
     gpu = evidence.first_gpu
     if plan.platform != "gpu" or gpu is None:
-        return replace(evidence, signals=(), foreseen=Shortage("ram", fact, plan.need, foreseen=True))
+        return replace(evidence, messages=(), foreseen=Shortage("ram", fact, plan.need, foreseen=True))
     request = plan.need + plan.held - (gpu.pool.in_use if gpu.pool else 0)
     shortage = Shortage("pool", fact, request, gpu.ordinal, foreseen=True)
-    return replace(_started(evidence, gpu), signals=(), foreseen=shortage)
+    return replace(_started(evidence, gpu), messages=(), foreseen=shortage)
 
 
 def _started(evidence: Evidence, gpu: Gpu) -> Evidence:

@@ -2,9 +2,9 @@
 
 from convmagic.model.evidence import Evidence
 from convmagic.model.fix import Fix, ShowCommand
+from convmagic.model.meanings import Meaning
 from convmagic.model.messages import Neighbour
 from convmagic.model.report import Finding
-from convmagic.model.signs import Sign
 
 _SYNCHRONOUS = "The error surfaces late, so the traceback may blame another line. This makes it name the right one."
 _BLOCKING = ShowCommand("export CUDA_LAUNCH_BLOCKING=1")
@@ -12,7 +12,7 @@ _SMALLER_BLOCKS = (
     "Lower its block sizes or stages, or use the library's plain implementation. The batch is not at fault."
 )
 # The most telling first. Each has its sentence and its step.
-_KINDS: dict[Sign, tuple[str, Fix]] = {
+_KINDS: dict[Meaning, tuple[str, Fix]] = {
     Neighbour.LABEL: (
         "A label is outside the range of the classes, and the loss's kernel stopped at it.",
         Fix("check-labels", "Check the labels", "Each must be a class's index: from 0 to one less than their number."),
@@ -93,7 +93,7 @@ _KINDS: dict[Sign, tuple[str, Fix]] = {
 
 
 def diagnose(evidence: Evidence) -> Finding | None:
-    for sign, (summary, fix) in _KINDS.items():
-        if signal := evidence.signal(sign):
-            return Finding(None, summary, (signal.cited,), (fix,))
+    for meaning, (summary, fix) in _KINDS.items():
+        if message := evidence.message(meaning):
+            return Finding(None, summary, (message.cited,), (fix,))
     return None

@@ -3,12 +3,11 @@
 import math
 
 from convmagic.diagnosis.frameworks import EMPTY_CACHE, traits
-from convmagic.diagnosis.jax_shortage import JaxShortage
+from convmagic.diagnosis.shortage import JaxShortage
 from convmagic.model import settings
-from convmagic.model.allocator import allocator_for
 from convmagic.model.evidence import Evidence, Holder, Process
 from convmagic.model.fix import Env, FitStep, Fix, FreeMemory, PlanCall, SetVariables, ShowCode, ShowCommand
-from convmagic.model.gpu_memory import LEAST_ROOM, GpuMemory, gpu_memory, once_started
+from convmagic.model.gpu_memory import LEAST_ROOM, GpuMemory, allocator_for, gpu_memory, once_started
 from convmagic.model.plan import Option
 from convmagic.model.units import size
 

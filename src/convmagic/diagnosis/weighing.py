@@ -5,28 +5,28 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
-from convmagic.model.evidence import Evidence, Signal
+from convmagic.model.evidence import Evidence, LogMessage
+from convmagic.model.meanings import Fault, Meaning, SetupFault
 from convmagic.model.messages import (
     BackendFailed,
-    Clue,
+    BadSetting,
+    Circumstance,
     CpuFallback,
     DriverFull,
+    Figure,
     GpuError,
     HostFull,
     LibraryFailed,
-    Mismatch,
     Neighbour,
     NoAlgorithm,
     OtherEnd,
     PinnedHostFull,
     PoolFull,
     PoolRefused,
-    Reading,
-    Setting,
     Unsupported,
+    VersionMismatch,
     WrongGpu,
 )
-from convmagic.model.signs import Fault, SetupFault, Sign
 from convmagic.model.units import GIB
 
 _VAGUE = (LibraryFailed, NoAlgorithm, Unsupported.ANY, Unsupported.PARAMETERS, GpuError.AUTOTUNER)
@@ -48,95 +48,103 @@ _ATTRIBUTE_IS_MISSING = re.compile(rf"AttributeError: .*{_JAX_PARTS}(?!\S*(?:Arr
 _CONV_LIMITS = (Unsupported.INTEGER, Unsupported.FLOAT8, Unsupported.FLOAT8_GPU, Unsupported.RANK, Unsupported.SIZE)
 
 MEMORY, OTHERS, VERSIONS, DRIVER = "headroom", "gpu-contention", "library-mismatch", "driver"
-# What each sign adds to each cause, for a library that failed in JAX without saying why. On a full GPU a library most
-# often fails at work or with a telling status. One that does not start at all is more often the wrong one.
-_LEANINGS: dict[Sign, dict[str, int]] = {
+# What each message adds to each cause, for a library that failed in JAX without saying why. On a full GPU a library
+# most often fails at work or with a telling status. One that does not start at all is more often the wrong one.
+_LEANINGS: dict[Meaning, dict[str, int]] = {
     LibraryFailed.START: {VERSIONS: 4, MEMORY: 3, DRIVER: 2, OTHERS: 1},
     LibraryFailed.RUN: {MEMORY: 6, OTHERS: 5, VERSIONS: 2},
-    Clue.STARVED: {MEMORY: 4, OTHERS: 5},
-    Clue.NEVER_STARTED: {VERSIONS: 2, DRIVER: 3},
-    Clue.DRIVER_BEHIND: {VERSIONS: 4, DRIVER: 5},
-    Clue.DRIVER_DOUBTED: {DRIVER: 3},
-    Clue.TENSORFLOW_HAS_GPU: {OTHERS: 9},
+    Circumstance.STARVED: {MEMORY: 4, OTHERS: 5},
+    Circumstance.NEVER_STARTED: {VERSIONS: 2, DRIVER: 3},
+    Circumstance.DRIVER_BEHIND: {VERSIONS: 4, DRIVER: 5},
+    Circumstance.DRIVER_DOUBTED: {DRIVER: 3},
+    Circumstance.TENSORFLOW_HAS_GPU: {OTHERS: 9},
 }
 
 
 def suspects(evidence: Evidence) -> list[str]:
     """The three likeliest, the likeliest first."""
     weights = Counter({MEMORY: 0, OTHERS: 0, VERSIONS: 0})
-    for sign, leaning in _LEANINGS.items():
-        weights.update(leaning if evidence.signal(sign) else {})
+    for meaning, leaning in _LEANINGS.items():
+        weights.update(leaning if evidence.message(meaning) else {})
     return [cause for cause, _ in weights.most_common(3)]
 
 
-def clues(evidence: Evidence) -> tuple[str, ...]:
-    return tuple(signal.cited for sign in _LEANINGS if isinstance(sign, Clue) and (signal := evidence.signal(sign)))
+def deciding_messages(evidence: Evidence) -> tuple[str, ...]:
+    return tuple(
+        message.cited
+        for meaning in _LEANINGS
+        if isinstance(meaning, Circumstance) and (message := evidence.message(meaning))
+    )
 
 
 def weighed(evidence: Evidence) -> Evidence:
     """Without the messages that only follow from another, and with those that an unknown exception amounts to."""
-    signals = [_in_context(signal, evidence) for signal in (*evidence.signals, *from_endings(evidence))]
-    in_time = sorted(signals, key=lambda signal: signal.in_error)
-    first = next((signal for signal in in_time if signal.means(Neighbour, *_VAGUE)), None)
-    if evidence.signal(*_NOT_NVIDIA):  # no advice for CUDA holds
-        signals = [s for s in signals if not s.means(*_VAGUE, SetupFault, DriverFull, CpuFallback, BackendFailed)]
-    elif evidence.signal(Neighbour.LABEL, Neighbour.ASSERT, Neighbour.HARDWARE, Neighbour.ON_CHIP) or (
+    messages = [_in_context(message, evidence) for message in (*evidence.messages, *from_endings(evidence))]
+    in_time = sorted(messages, key=lambda message: message.in_error)
+    first = next((message for message in in_time if message.means(Neighbour, *_VAGUE)), None)
+    if evidence.message(*_NOT_NVIDIA):  # no advice for CUDA holds
+        messages = [s for s in messages if not s.means(*_VAGUE, SetupFault, DriverFull, CpuFallback, BackendFailed)]
+    elif evidence.message(Neighbour.LABEL, Neighbour.ASSERT, Neighbour.HARDWARE, Neighbour.ON_CHIP) or (
         first and first.means(Neighbour.ADDRESS)
     ):  # after such a fault, every call of the process fails
-        signals = [signal for signal in signals if not signal.means(*_VAGUE)]
-    if evidence.signal(Setting.UNIFIED):  # the pool was never made
-        signals = [signal for signal in signals if not signal.means(PoolFull, DriverFull)]
-    if any(s.means(Fault, OtherEnd) and not s.means(HostFull.MAYBE_KILLED, Neighbour.NCCL) for s in signals):
-        signals = [signal for signal in signals if not signal.means(HostFull.MAYBE_KILLED)]  # as a launcher tidies up
-    return replace(evidence, signals=tuple(signals))
+        messages = [message for message in messages if not message.means(*_VAGUE)]
+    if evidence.message(BadSetting.UNIFIED):  # the pool was never made
+        messages = [message for message in messages if not message.means(PoolFull, DriverFull)]
+    if any(s.means(Fault, OtherEnd) and not s.means(HostFull.MAYBE_KILLED, Neighbour.NCCL) for s in messages):
+        messages = [
+            message for message in messages if not message.means(HostFull.MAYBE_KILLED)
+        ]  # as a launcher tidies up
+    return replace(evidence, messages=tuple(messages))
 
 
 def other_failures(evidence: Evidence) -> Iterator[Evidence]:
     """The log as it would be with each failure alone whose message cannot follow from another's."""
-    in_ram = [signal for signal in evidence.signals if signal.means(HostFull, PinnedHostFull)]
-    sizes_in_ram = {signal.size for signal in in_ram}
-    on_gpu = [s for s in evidence.signals if s.means(PoolFull) and s.size and s.size not in sizes_in_ram]
-    if not evidence.signal(PinnedHostFull):
-        on_gpu += [signal for signal in evidence.signals if signal.means(DriverFull)]
-    limits = [signal for signal in evidence.signals if signal.means(*_CONV_LIMITS)]
+    in_ram = [message for message in evidence.messages if message.means(HostFull, PinnedHostFull)]
+    sizes_in_ram = {message.size for message in in_ram}
+    on_gpu = [s for s in evidence.messages if s.means(PoolFull) and s.size and s.size not in sizes_in_ram]
+    if not evidence.message(PinnedHostFull):
+        on_gpu += [message for message in evidence.messages if message.means(DriverFull)]
+    limits = [message for message in evidence.messages if message.means(*_CONV_LIMITS)]
     for own in (in_ram, on_gpu, limits):
         if own:
             yield replace(
-                evidence, mismatch=None, signals=(*own, *(s for s in evidence.signals if s.means(Reading, Clue)))
+                evidence,
+                mismatch=None,
+                messages=(*own, *(s for s in evidence.messages if s.means(Figure, Circumstance))),
             )
 
 
-def _in_context(signal: Signal, evidence: Evidence) -> Signal:
+def _in_context(message: LogMessage, evidence: Evidence) -> LogMessage:
     if evidence.here:  # the readings say more
-        return signal
-    if signal.means(DriverFull) and evidence.signal(Clue.PINNING):
-        return replace(signal, sign=PinnedHostFull.LOADER)
+        return message
+    if message.means(DriverFull) and evidence.message(Circumstance.PINNING):
+        return replace(message, meaning=PinnedHostFull.LOADER)
     # Without a pool, an array of that size is refused in the same words, but then the allocator complains too.
-    if signal.means(PoolRefused) and (signal.size or 0) > _MORE_THAN_ANY_GPU and not evidence.signal(PoolFull):
-        return replace(signal, sign=Setting.PERCENT)
-    return signal
+    if message.means(PoolRefused) and (message.size or 0) > _MORE_THAN_ANY_GPU and not evidence.message(PoolFull):
+        return replace(message, meaning=BadSetting.PERCENT)
+    return message
 
 
-def from_endings(evidence: Evidence) -> Iterator[Signal]:
+def from_endings(evidence: Evidence) -> Iterator[LogMessage]:
     """Only where the table has nothing to say, or no more than that something failed."""
-    if any(signal.means(Fault) and not signal.means(GpuError.ANY, GpuError.KERNEL) for signal in evidence.signals):
+    if any(message.means(Fault) and not message.means(GpuError.ANY, GpuError.KERNEL) for message in evidence.messages):
         return
     for ending in evidence.endings:
         if ending.how == "kill":
-            yield Signal(HostFull.MAYBE_KILLED, ending.line)
+            yield LogMessage(HostFull.MAYBE_KILLED, ending.line)
         elif ending.how == "crash":
-            yield Signal(GpuError.CRASH, ending.line)
+            yield LogMessage(GpuError.CRASH, ending.line)
         elif ending.line == "MemoryError":
-            yield Signal(HostFull.ANY, ending.line)
+            yield LogMessage(HostFull.ANY, ending.line)
         elif _PART_IS_MISSING.match(ending.line) or (ending.is_jaxs and _ATTRIBUTE_IS_MISSING.match(ending.line)):
-            yield Signal(Mismatch.PLUGIN, ending.line)
+            yield LogMessage(VersionMismatch.PLUGIN, ending.line)
         elif ending.is_in_jaxs_loading:
-            yield Signal(Mismatch.LOADING, ending.line)
+            yield LogMessage(VersionMismatch.LOADING, ending.line)
         elif _SLIP_IN_CODE.match(ending.line):
             continue
         elif _NOT_ON_THIS_GPU.search(ending.line):
-            yield Signal(WrongGpu.FEATURE, ending.line)
+            yield LogMessage(WrongGpu.FEATURE, ending.line)
         elif _NEAR_A_GPU.search(re.sub(r"\S*/\S*", "", ending.line)):
-            yield Signal(DriverFull.ELSEWHERE if _NO_MEMORY.search(ending.line) else GpuError.ANY, ending.line)
+            yield LogMessage(DriverFull.ELSEWHERE if _NO_MEMORY.search(ending.line) else GpuError.ANY, ending.line)
         elif re.match(r"\S*(?:Xla|Jax)RuntimeError: RESOURCE_EXHAUSTED", ending.line):
-            yield Signal(GpuError.ANY, ending.line)
+            yield LogMessage(GpuError.ANY, ending.line)

@@ -1,1 +1,1 @@
-"""Text in, signals and convs out. Nothing here looks at this machine."""
+"""Text in, known messages and convs out. Nothing here looks at this machine."""

@@ -6,14 +6,15 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 
-from convmagic.logs import cleaning, descriptors, hlo, shape_errors, tracebacks
-from convmagic.logs.signals import SignalFinder
-from convmagic.logs.vocabulary import Vocabulary
+from convmagic.logs import cleaning, tracebacks
+from convmagic.logs.convs import descriptors, hlo
+from convmagic.logs.finding import MessageFinder, Vocabulary
 from convmagic.model.endings import Ending
-from convmagic.model.evidence import Conv, Evidence, Framework, Signal
+from convmagic.model.evidence import Conv, Evidence, Framework, LogMessage
+from convmagic.model.meanings import Meaning
 from convmagic.model.messages import Jax, PyTorch, Xla
-from convmagic.model.mismatch import Mismatch
-from convmagic.model.signs import Sign
+from convmagic.shapes import messages
+from convmagic.shapes.mismatch import Mismatch
 
 # The first that the log bears the marks of. Old JAX was built inside TensorFlow's tree, so it comes before.
 _MARKS: dict[Framework, str] = {
@@ -51,9 +52,9 @@ def read_log(log: str | Iterable[str], error: str = "") -> Evidence:
 class _Reader:
     def __init__(self) -> None:
         self._modules = 0
-        self._finder = SignalFinder()
-        self._signals: list[Signal] = []
-        self._counts: Counter[Sign] = Counter()
+        self._finder = MessageFinder()
+        self._signals: list[LogMessage] = []
+        self._counts: Counter[Meaning] = Counter()
         self._convs: list[Conv] = []
         self._instructions: set[str] = set()
         self._marked: set[str] = set()
@@ -66,14 +67,16 @@ class _Reader:
         for name, marks in (*_MARKS.items(), ("weak torch", _WEAK_TORCH_MARKS)):
             if name not in self._marked and any(vocabulary.allows(mark) and mark in flat for mark in marks.split("|")):
                 self._marked.add(name)
-        for signal in self._finder.find(text, vocabulary, in_error):
-            if self._counts[signal.sign] < _MOST_SIGNALS_OF_A_SIGN and not any(_same(signal, s) for s in self._signals):
-                self._counts[signal.sign] += 1
-                self._signals.append(signal)
+        for message in self._finder.find(text, vocabulary, in_error):
+            if self._counts[message.meaning] < _MOST_SIGNALS_OF_A_SIGN and not any(
+                _same(message, s) for s in self._signals
+            ):
+                self._counts[message.meaning] += 1
+                self._signals.append(message)
         for ending in () if in_error else tracebacks.endings(text):
             if len(self._endings) < _MOST_ENDINGS:
                 self._endings.setdefault(ending.line, ending)
-        self._mismatch = shape_errors.find(text) or self._mismatch
+        self._mismatch = messages.find(text) or self._mismatch
         text, _, module = text.partition(_MODULE)
         self._read_instructions(text)
         for conv in descriptors.convs_in_dumps(flat):
@@ -87,7 +90,7 @@ class _Reader:
         only_torch_spoke = self._finder.libraries & {PyTorch, Xla, Jax} == {PyTorch}
         unmarked: Framework = "torch" if "weak torch" in self._marked or only_torch_spoke else "jax"
         framework = next((name for name in _MARKS if name in self._marked), unmarked)
-        evidence = Evidence(framework=framework, signals=tuple(self._signals), convs=tuple(self._convs))
+        evidence = Evidence(framework=framework, messages=tuple(self._signals), convs=tuple(self._convs))
         return replace(evidence, endings=tuple(self._endings.values()), mismatch=self._mismatch)
 
     def _read_instructions(self, text: str) -> None:
@@ -116,5 +119,5 @@ class _Reader:
         self._convs.append(conv)
 
 
-def _same(a: Signal, b: Signal) -> bool:
-    return (a.sign, a.size, a.device, a.values) == (b.sign, b.size, b.device, b.values)
+def _same(a: LogMessage, b: LogMessage) -> bool:
+    return (a.meaning, a.size, a.device, a.values) == (b.meaning, b.size, b.device, b.values)

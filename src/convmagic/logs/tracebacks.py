@@ -4,16 +4,16 @@ import itertools
 import re
 from collections.abc import Iterator
 
-from convmagic.logs.signals import quote
+from convmagic.logs.finding import quote
 from convmagic.model.endings import Ending, Frame
 
 
-def _reported(signal: str) -> str:
+def _reported(message: str) -> str:
     """The line in which a shell or a launcher says that a job got this signal. Cleaning has taken a job's [1]."""
     before = r"(?:.{0,300}(?:\] ?|tasks? [\d,-]+: ))?"  # a progress bar's unfinished line, or Slurm's words
-    alone = rf"{before}{signal}(?:: \d+)?(?: \(core dumped\))?"
-    by_script = rf"\S{{1,200}} line \d{{1,6}}: \d{{1,9}} {signal}\b.{{0,400}}"
-    with_command = rf"(?:zsh: |[+-] )?(?:\d{{1,9}} )?(?i:{signal}) .{{0,200}}(?:python|\.py|\.sh).{{0,400}}"
+    alone = rf"{before}{message}(?:: \d+)?(?: \(core dumped\))?"
+    by_script = rf"\S{{1,200}} line \d{{1,6}}: \d{{1,9}} {message}\b.{{0,400}}"
+    with_command = rf"(?:zsh: |[+-] )?(?:\d{{1,9}} )?(?i:{message}) .{{0,200}}(?:python|\.py|\.sh).{{0,400}}"
     return rf"(?:{alone}|{by_script}|{with_command})(?=\n|$)"
 
 

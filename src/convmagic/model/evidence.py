@@ -9,16 +9,34 @@ from convmagic.model import settings
 from convmagic.model.convs import Conv, ConvKind, Place, Shape, Tensor
 from convmagic.model.endings import Ending
 from convmagic.model.history import History
-from convmagic.model.messages import Clue, DriverFull, HostFull, PinnedHostFull, PoolFull, Reading
-from convmagic.model.mismatch import Mismatch
+from convmagic.model.meanings import Meaning, SetupFault
+from convmagic.model.messages import Circumstance, DriverFull, Figure, HostFull, PinnedHostFull, PoolFull
 from convmagic.model.plan import Batch, Plan, Share
-from convmagic.model.readings import Gpu, Holder, Host, Pool, Process, Shortage
-from convmagic.model.setup import CudnnCopy, Install, Trial
-from convmagic.model.signs import SetupFault, Sign
+from convmagic.model.readings import CudnnCopy, Gpu, Holder, HostMemory, Install, Pool, Process, Shortage, Trial
+from convmagic.shapes.mismatch import Mismatch
 
 __all__ = [
-    "Assignment", "Attempt", "Batch", "Conv", "ConvKind", "CudnnCopy", "Evidence", "Framework", "Gpu", "Holder",
-    "Host", "Install", "Place", "Plan", "Pool", "Process", "Shape", "Share", "Shortage", "Signal", "Tensor",
+    "Assignment",
+    "Attempt",
+    "Batch",
+    "Conv",
+    "ConvKind",
+    "CudnnCopy",
+    "Evidence",
+    "Framework",
+    "Gpu",
+    "Holder",
+    "HostMemory",
+    "Install",
+    "LogMessage",
+    "Place",
+    "Plan",
+    "Pool",
+    "Process",
+    "Shape",
+    "Share",
+    "Shortage",
+    "Tensor",
     "Trial",
 ]  # fmt: skip
 
@@ -27,10 +45,10 @@ Site = Literal["container", "batch-job"]
 
 
 @dataclass(frozen=True)
-class Signal:
+class LogMessage:
     """A message of the table, as it was found in a log or an error."""
 
-    sign: Sign
+    meaning: Meaning
     quote: str
     size: int | None = None
     device: int | None = None
@@ -39,11 +57,14 @@ class Signal:
 
     @property
     def cited(self) -> str:
-        return f"The log says: {self.quote}" if self.sign.messages else self.quote
+        return f"The log says: {self.quote}" if self.meaning.rows else self.quote
 
-    def means(self, *wanted: Sign | type[Sign]) -> bool:
-        """Whether it has one of these signs, or a sign of one of these families."""
-        return any(self.sign is sign or (isinstance(sign, type) and isinstance(self.sign, sign)) for sign in wanted)
+    def means(self, *wanted: Meaning | type[Meaning]) -> bool:
+        """Whether it has one of these meanings, or one of these families'."""
+        return any(
+            self.meaning is meaning or (isinstance(meaning, type) and isinstance(self.meaning, meaning))
+            for meaning in wanted
+        )
 
 
 @dataclass(frozen=True)
@@ -72,14 +93,14 @@ class Evidence:
     time: str | None = None
     error: str | None = None
     place: Place | None = None
-    signals: tuple[Signal, ...] = ()
+    messages: tuple[LogMessage, ...] = ()
     endings: tuple[Ending, ...] = ()  # of the jobs in a log
-    foreseen: Shortage | None = None  # what a check expects, in place of the signals of a failure
+    foreseen: Shortage | None = None  # what a check expects, in place of a failure's messages
     convs: tuple[Conv, ...] = ()
     program_bytes: int | None = None  # what the failed program allocates beyond its arguments
     program_arguments: int | None = None
     gpus: tuple[Gpu, ...] = ()
-    host: Host | None = None
+    host: HostMemory | None = None
     site: Site | None = None
     holders: tuple[Holder, ...] = ()
     history: History | None = None  # of the GPU that failed, or that is watched
@@ -106,9 +127,9 @@ class Evidence:
     @property
     def runs_in(self) -> Site | None:
         """Where the machine is not the user's to change, as far as that is known."""
-        if self.site or self.signal(Clue.CONTAINER):
+        if self.site or self.message(Circumstance.CONTAINER):
             return self.site or "container"
-        return "batch-job" if self.signal(Clue.BATCH_JOB) else None
+        return "batch-job" if self.message(Circumstance.BATCH_JOB) else None
 
     def still_unread(self, variables: Collection[str]) -> bool:
         """Whether setting them takes no restart."""
@@ -117,22 +138,22 @@ class Evidence:
         return self.origin == "check" and self.install is not None and settings.unread(variables, self.install.fixed)
 
     @property
-    def broken_setup(self) -> Signal | None:
-        return self.signal(SetupFault)
+    def broken_setup(self) -> LogMessage | None:
+        return self.message(SetupFault)
 
-    def signal(self, *wanted: Sign | type[Sign]) -> Signal | None:
+    def message(self, *wanted: Meaning | type[Meaning]) -> LogMessage | None:
         """The first that means one of these. The exception's come before the log's."""
-        return next((signal for signal in self.signals if signal.means(*wanted)), None)
+        return next((message for message in self.messages if message.means(*wanted)), None)
 
-    def reading(self, sign: Reading) -> int | None:
-        return signal.size if (signal := self.signal(sign)) else None
+    def reading(self, meaning: Figure) -> int | None:
+        return message.size if (message := self.message(meaning)) else None
 
     @property
     def on_host(self) -> bool:
         """Whether it was RAM that ran out."""
         if self.plan:
             return self.plan.platform != "gpu"
-        first = self.signal(HostFull, PinnedHostFull, PoolFull, DriverFull)
+        first = self.message(HostFull, PinnedHostFull, PoolFull, DriverFull)
         return first is not None and first.means(HostFull, PinnedHostFull)
 
     @property
@@ -147,11 +168,11 @@ class Evidence:
     @property
     def gpu(self) -> Gpu | None:
         """The GPU that failed: the one the messages name, else the fullest that JAX uses."""
-        devices = [self.foreseen.device] if self.foreseen else [signal.device for signal in self.signals]
+        devices = [self.foreseen.device] if self.foreseen else [message.device for message in self.messages]
         named = next((device for device in devices if device is not None), self.history and self.history.gpu)
         if named is not None:
             return next((gpu for gpu in self.gpus if gpu.ordinal == named), None)
-        if self.signal(PoolFull) and self.gpus_in_use:
+        if self.message(PoolFull) and self.gpus_in_use:
             return max(self.gpus_in_use, key=lambda gpu: gpu.pool.peak if gpu.pool else 0)
         candidates = self.gpus_in_use or self.gpus
         return min(candidates, key=lambda gpu: math.inf if gpu.free is None else gpu.free, default=None)

@@ -1,4 +1,4 @@
-"""A fix: what it is called, what it changes and costs, and its action."""
+"""A fix: what it is called, what it changes and costs, its action, and how applying it went."""
 
 import json
 import shlex
@@ -125,3 +125,24 @@ def env_lines(env: Env) -> str:
         else:
             lines.append(f'os.environ["{name}"] = {json.dumps(value, ensure_ascii=False)}')
     return "\n".join(lines)
+
+
+@dataclass(frozen=True)
+class Status:
+    tone: Literal["note", "working", "done", "refused"]
+    headline: str
+    details: tuple[str, ...] = ()
+    lines: str | None = None
+    can_undo: bool = False
+    undo_restarts: bool = True  # once JAX has started
+    keeping: Literal["keep", "forget"] | None = None  # what is on offer for the settings in force
+    retry: str | None = None  # the fix whose cells stopped before the one that had failed was through
+
+
+def cannot_restart(reason: str, env: Env) -> Status:
+    by_hand = "Restart it yourself, and run these lines before JAX does anything:"
+    return Status("refused", reason, (by_hand,), env_lines(env))
+
+
+def describe(env: Env) -> str:
+    return ", ".join(f"{name} is unset" if value is None else f"{name}={value}" for name, value in env.items())

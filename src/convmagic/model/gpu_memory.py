@@ -4,13 +4,29 @@ A failure, a forecast and a call's plan all do their sums here.
 """
 
 import math
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Literal
 
-from convmagic.model.allocator import Allocator, allocator_for
+from convmagic.model import settings
 from convmagic.model.evidence import Evidence, Gpu, Pool
-from convmagic.model.messages import Reading
-from convmagic.model.units import GIB, MIB
+from convmagic.model.messages import Figure
+from convmagic.model.units import GIB, MIB, release
 
+Kind = Literal[
+    "preallocated",  # one region, taken at the first allocation
+    "growing",  # the same, and then further regions
+    "on-demand",  # regions that double in size
+    "unified",  # regions that may lie in RAM
+    "cuda_async",  # the driver's own pool
+    "vmm",  # no pool, but a cap
+    "platform",  # neither
+]
+
+_DEFAULT_SHARE = 0.75
+_GROWS_FROM = (0, 12, 1)
+_POLICY = re.compile(rf"{settings.FRACTION_POLICY}=(\d*\.?\d+)(?:(\+)|-(\d*\.?\d+))?(?!\S)")
 # A CUDA context with cuDNN loaded, for when the driver does not say. Measured: 563 MiB on Hopper.
 CONTEXT = 600 * MIB
 # What cuDNN, cuBLAS and cuSolver take together, on top of a context. Measured: 195 MiB on Hopper.
@@ -21,6 +37,44 @@ LEAST_ROOM = 512 * MIB
 _SMALLEST_CONTEXT = 100 * MIB
 _BACK_OFF = 0.9  # XLA asks for this much of a refused pool, again and again
 _SPARE_RAM = 0.8  # of what is available, for unified memory
+
+
+@dataclass(frozen=True)
+class Allocator:
+    """Shares are of the GPU's memory, less what its driver reserves."""
+
+    kind: Kind
+    start: float  # taken up front
+    cap: float | None  # None: only the GPU limits it
+    set_by_flag: bool = False  # a flag overrides the fraction variables
+
+    @property
+    def has_regions(self) -> bool:
+        """Free pieces of different regions never join, nor do those on either side of an array."""
+        return self.kind in ("preallocated", "growing", "on-demand", "unified")
+
+
+def allocator_for(env: Mapping[str, str], jax_version: str | None) -> Allocator:
+    name, up_front, fraction = settings.allocator(env), settings.preallocates(env), settings.fraction(env)
+    share = fraction if fraction and 0 < fraction <= 1 else _DEFAULT_SHARE
+    if name == "cuda_async":  # its bytes_limit is only how much the driver keeps for it when it is idle
+        return Allocator("cuda_async", share if up_front else 0, None)
+    if name == "vmm":
+        return Allocator("vmm", 0, share)
+    if name in ("platform", "address"):
+        return Allocator("platform", 0, None)
+    if settings.unified_memory(env):
+        return Allocator("unified", 0, max(1.0, fraction or 1))
+
+    cap, policy = share, None
+    if release(jax_version) >= _GROWS_FROM:
+        if policy := next(reversed(_POLICY.findall(env.get(settings.XLA_FLAGS, ""))), None):
+            share, cap = float(policy[0]), 1 if policy[1] else float(policy[2] or policy[0])
+        elif fraction is None:
+            cap = 1
+    if not up_front:
+        return Allocator("on-demand", 0, share, bool(policy))
+    return Allocator("growing" if cap > share else "preallocated", share, cap, bool(policy))
 
 
 @dataclass(frozen=True)
@@ -123,15 +177,15 @@ def gpu_memory(evidence: Evidence, gpu: Gpu | None) -> GpuMemory:
     """For the evidence's framework, from the readings, else from the numbers in its messages."""
     gpu = gpu or Gpu(0)
     allocator = allocator_for(evidence.env, evidence.jax_version)
-    usable = gpu.total - (gpu.reserved or 0) if gpu.total else evidence.reading(Reading.TOTAL)
-    torch, logged_free = gpu.torch_reserved or 0, evidence.reading(Reading.FREE)
+    usable = gpu.total - (gpu.reserved or 0) if gpu.total else evidence.reading(Figure.TOTAL)
+    torch, logged_free = gpu.torch_reserved or 0, evidence.reading(Figure.FREE)
     if evidence.framework != "jax":
         jax = (_jax_pool(gpu) or gpu.pool.in_use) if gpu.pool else 0
         siblings = jax if evidence.framework == "torch" else jax + torch
         in_use, idle = _own_figures(evidence, gpu, siblings)
         # Its message is closer to the failure than our reading, since a failed call's tensors are freed.
         free = gpu.free if logged_free is None else logged_free
-        return GpuMemory(gpu, allocator, usable, free, in_use, idle, evidence.reading(Reading.LIMIT), siblings, 0)
+        return GpuMemory(gpu, allocator, usable, free, in_use, idle, evidence.reading(Figure.LIMIT), siblings, 0)
 
     cap = None
     if allocator.cap:
@@ -173,8 +227,8 @@ def _jax_pool(gpu: Gpu) -> int | None:
 
 def _own_figures(evidence: Evidence, gpu: Gpu, siblings: int) -> tuple[int | None, int | None]:
     """(in use, idle) for a framework other than JAX."""
-    in_use, idle = evidence.reading(Reading.ALLOCATED), evidence.reading(Reading.CACHED)
-    if (reserved := evidence.reading(Reading.RESERVED)) and in_use is not None:
+    in_use, idle = evidence.reading(Figure.ALLOCATED), evidence.reading(Figure.CACHED)
+    if (reserved := evidence.reading(Figure.RESERVED)) and in_use is not None:
         idle = reserved - in_use
     if evidence.framework != "torch":
         return max(gpu.own - CONTEXT - siblings, 0) if gpu.own else in_use, idle

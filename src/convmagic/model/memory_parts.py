@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from convmagic.model.evidence import Evidence, Gpu, Host
+from convmagic.model.evidence import Evidence, Gpu, HostMemory
 
 _MOST_PROCESSES = 4
 
@@ -20,7 +20,7 @@ class Device(NamedTuple):
     parts: list[Part]
 
 
-def devices(gpus: tuple[Gpu, ...], host: Host | None) -> list[Device]:
+def devices(gpus: tuple[Gpu, ...], host: HostMemory | None) -> list[Device]:
     found = [
         Device(f"gpu{gpu.ordinal}", f"GPU {gpu.ordinal} · {gpu.name or 'unknown'}", gpu.total, _gpu_parts(gpu))
         for gpu in gpus
@@ -82,7 +82,7 @@ def _gpu_parts(gpu: Gpu) -> list[Part]:
     return [*used, Part("free", "Free", min(gpu.free, gpu.total))]
 
 
-def _host_parts(host: Host) -> list[Part]:
+def _host_parts(host: HostMemory) -> list[Part]:
     if host.total is None or host.available is None:
         return []
     used = host.total - host.available

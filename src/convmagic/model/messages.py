@@ -1,17 +1,16 @@
-"""The one table of library messages, and the signs that they stand for.
+"""The one table of library messages, and what each means.
 
-A class is a family of signs, and each member lists its messages under the library that prints them. A row is added
+A class is a family of meanings, and each member lists its messages under the library that prints them. A row is added
 only once it has been seen in that library's source or in a real log. Rows match by text, never by version.
 
 Case and line breaks do not count. `{size}` is a size with a unit, `{bytes}` one without, `…` a gap, `{map}` the
 allocator's picture of its pool, `{libcu}` the file of a CUDA library, `{flags}` a list of flags, and any other `{name}`
-a word that is kept in the signal's values. Stored evidence names its signs, so renaming one takes a migration in
-`stored.py`.
+a word that is kept in `LogMessage.values`. The recordings name these meanings, so a renaming has to reach them too.
 """
 
-from convmagic.model.signs import Caution as Caution
-from convmagic.model.signs import Fault, Library, SetupFault
-from convmagic.model.signs import Sign as Sign
+from convmagic.model.meanings import Caution as Caution
+from convmagic.model.meanings import Fault, Library, SetupFault
+from convmagic.model.meanings import Meaning as Meaning
 
 Xla, Jax, TensorFlow, PyTorch = map(Library, ("XLA", "JAX", "TensorFlow", "PyTorch"))
 Cuda, Cudnn, Cublas, Nccl, Llvm = map(Library, ("CUDA", "cuDNN", "cuBLAS", "NCCL", "LLVM"))
@@ -136,7 +135,7 @@ class PoolFull(Fault):
     ARENA = Onnx("is smaller than requested bytes of {bytes}")
 
 
-class PoolRefused(Sign):
+class PoolRefused(Meaning):
     """The driver denied the pool a region, which is harmless if a smaller one does."""
 
     ANY = Xla("failed to allocate {size}…CUDA_ERROR_OUT_OF_MEMORY", "Failed to allocate device memory of {size}")
@@ -260,7 +259,7 @@ class Unsupported(Fault):
     PARAMETERS = Cudnn("CUDNN_STATUS_BAD_PARAM")
 
 
-class Mismatch(SetupFault):
+class VersionMismatch(SetupFault):
     """Versions disagree."""
 
     CUDNN = (
@@ -385,7 +384,7 @@ class Missing(SetupFault):
     DRIVER_LINK = System("libcuda.so: cannot open shared object file", not_before=r"^.{0,700}ignore above cudart")
 
 
-class Driver(SetupFault):
+class DriverFault(SetupFault):
     """The driver does not work."""
 
     OLD = (
@@ -555,7 +554,7 @@ class Neighbour(Fault):
     ROCM = Rocm("HIP_ERROR_", "HIP error: ", "hipError", "miopenStatus", "rocblas_status_")
 
 
-class Setting(SetupFault):
+class BadSetting(SetupFault):
     """A variable or a flag is wrong."""
 
     DEVICE = (Xla("cuInit: CUDA_ERROR_INVALID_DEVICE"), Cuda("invalid device ordinal"))
@@ -637,7 +636,7 @@ class DifferentResults(Caution):
     DIFFERENCE = Xla("Difference at {index}: {got}, expected {expected}", "Difference at {index}: {got} vs {expected}")
 
 
-class Harmless(Sign):
+class Harmless(Meaning):
     """It looks like an error, and is none."""
 
     REGISTERED_TWICE = Xla("Attempting to register factory for plugin", "computation placer already registered")
@@ -649,7 +648,7 @@ class Harmless(Sign):
     RETRY = Xla("The caller indicates that this is not a failure")
 
 
-class OtherEnd(Sign):
+class OtherEnd(Meaning):
     """Why a job, or its workers, ended with no fault of memory's."""
 
     TIME_LIMIT = System("DUE TO TIME LIMIT")
@@ -657,7 +656,7 @@ class OtherEnd(Sign):
     NO_MAIN_GUARD = System("has finished its bootstrapping phase")
 
 
-class Clue(Sign):
+class Circumstance(Meaning):
     """No failure by itself. It tilts one that is vague, or says where the job ran."""
 
     DRIVER_BEHIND = Xla("The NVIDIA driver's CUDA version is {driver} which is older than the")
@@ -684,7 +683,7 @@ class Clue(Sign):
     CONTAINER = Other("/usr/local/nvidia/lib", "/cuda/compat/", "nvidia-container-cli", "response from daemon:")
 
 
-class Reading(Sign):
+class Figure(Meaning):
     """A figure or a detail that the log gives."""
 
     # The allocator's picture of its pool

@@ -7,24 +7,26 @@ import traceback
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from convmagic.notebook import CELLS_ATTRIBUTE, HANDOVER_VARIABLE, SESSION_ATTRIBUTE, notebook_name
+from convmagic.notebook.cells import CellLog
 from convmagic.notebook.error_hook import ErrorHook
 from convmagic.notebook.outputs import Outputs
 from convmagic.probes import DRIVER_FILES
-from convmagic.probes.compile_watch import CompileWatch
-from convmagic.probes.jax_start import JaxStart
-from convmagic.session import CELLS_ATTRIBUTE, HANDOVER_VARIABLE, SESSION_ATTRIBUTE, notebook_name
-from convmagic.session.cell_log import CellLog
-from convmagic.session.sampler import Sampler
+from convmagic.probes.jax_private import CompileWatch, JaxStart
+from convmagic.watching.host import Host
+from convmagic.watching.sampler import Sampler
 
 if TYPE_CHECKING:
+    from convmagic.model.evidence import Attempt
     from convmagic.model.report import Report
-    from convmagic.notebook.conv_guard import ConvGuard
-    from convmagic.notebook.front_end import ShellFrontEnd
-    from convmagic.session.session import Session
+    from convmagic.notebook.front_end import FrontEnd
+    from convmagic.notebook.session import Session
+    from convmagic.watching.conv_guard import ConvGuard
 
 
-class Extension:
+class Extension(Host):
     def __init__(self, shell: Any) -> None:
+        super().__init__(shell.user_ns, shell.user_ns_hidden)
         self.shell = shell
         self._cells: list[str] = []  # the running cell's source, and those of cells that it runs in turn
         self._explained: tuple[str, Report] | None = None
@@ -34,7 +36,7 @@ class Extension:
         setattr(shell, CELLS_ATTRIBUTE, self._cell_log)
         self._start = JaxStart()
         self._watch = CompileWatch(self._before_compiling)
-        self._sampler = Sampler(shell, lambda data: self._outputs.publisher.publish(data))
+        self._sampler = Sampler(self)
         self._hook = ErrorHook(shell, self._explain)
         self._events = {"pre_run_cell": self._before_cell, "post_run_cell": self._after_cell}
         for name, callback in self._events.items():
@@ -46,6 +48,7 @@ class Extension:
         if loading:
             self._cell_log.loaded_by(loading.info)
             self._cell_log.note_load()
+            self._sampler.cell_began(loading.info.store_history)  # the rest of this cell may be the training
         self._cell_log.awaits_load = False
         if HANDOVER_VARIABLE in os.environ and self._outputs.in_kernel:
             with contextlib.suppress(OSError, ValueError):  # the old card's time limit tells the user
@@ -59,23 +62,35 @@ class Extension:
     @cached_property
     def session(self) -> "Session":
         """It stays on the shell, for `last_report()` and for the session that follows a reload."""
-        from convmagic.session.session import Session
+        from convmagic.notebook.session import Session
 
-        session = Session(self.shell, self._front_end, self._cell_log, getattr(self.shell, SESSION_ATTRIBUTE, None))
+        session = Session(
+            self.shell, self, self._front_end, self._cell_log, getattr(self.shell, SESSION_ATTRIBUTE, None)
+        )
         setattr(self.shell, SESSION_ATTRIBUTE, session)
         return session
 
     @cached_property
-    def _front_end(self) -> "ShellFrontEnd":
-        from convmagic.notebook.front_end import ShellFrontEnd
+    def _front_end(self) -> "FrontEnd":
+        from convmagic.notebook.front_end import FrontEnd
 
-        return ShellFrontEnd(self.shell, self._outputs, lambda: bool(self._cells) or self._cell_log.is_running)
+        return FrontEnd(self.shell, self, self._outputs, lambda: bool(self._cells) or self._cell_log.is_running)
 
     @cached_property
     def _guard(self) -> "ConvGuard":
-        from convmagic.notebook.conv_guard import ConvGuard
+        from convmagic.watching.conv_guard import ConvGuard
 
-        return ConvGuard(self.shell, lambda: self.session.history.attempts(), saw_jax_start=not self._start.missed)
+        return ConvGuard(self, saw_jax_start=not self._start.missed)
+
+    def cells(self, as_typed: bool = True) -> list[str]:
+        history = self.shell.history_manager
+        return list(history.input_hist_raw if as_typed else history.input_hist_parsed)
+
+    def attempts(self) -> "tuple[Attempt, ...]":
+        return self.session.history.attempts()
+
+    def show_warning(self, data: dict[str, str]) -> None:
+        self._outputs.publisher.publish(data)
 
     def stays_for_a_rerun(self) -> bool:
         """At a %reload_ext, which would forget the cells that are running again."""
@@ -164,7 +179,7 @@ class Extension:
             """
             from convmagic.notebook import magic
 
-            magic.Convcheck(self.shell, self.session, self._front_end, self._outputs, self._start.env).run(line, cell)
+            magic.Convcheck(self.shell, self, self.session, self._front_end, self._outputs).run(line, cell)
 
         self.shell.register_magic_function(convcheck, "line_cell", "convcheck")
 
@@ -174,7 +189,7 @@ class Extension:
             self._explained = self._inner_error = None
             self._cell_log.begin(info)
             self._outputs.start_cell()
-            self._sampler.cell_began(info)
+            self._sampler.cell_began(info.store_history)
             if hasattr(self.shell, SESSION_ATTRIBUTE):
                 self.session.cell_began(info.raw_cell)
             self._explain_last_death(info)
@@ -186,7 +201,7 @@ class Extension:
         if remains is None or not (remains.words or remains.stacks):
             return
         with contextlib.suppress(Exception):
-            from convmagic.session import crash
+            from convmagic.notebook.stderr import crash
 
             if report := crash.explain(remains):
                 if report.cause in ("headroom", "gpu-contention"):
@@ -199,7 +214,8 @@ class Extension:
             guard = self._guard
         except Exception:  # as when convmagic was removed or upgraded under a running kernel
             return
-        guard.before_compiling(self._outputs.log.box if self._outputs.log else None)
+        log = self._outputs.log
+        guard.before_compiling(lambda readings: log.box.note(readings=readings) if log else None)
 
     def _after_cell(self, result: Any) -> None:
         # IPython sends this event without the one before it for an empty cell, and for the one that loads us.
@@ -218,7 +234,8 @@ class Extension:
         ending = self.session.cell_finished(run, error) if hasattr(self.shell, SESSION_ATTRIBUTE) else None
         if ending and result and result.success:
             result.error_in_exec = ending  # so that the cells which the page has queued do not run
-        started = self._start.just_happened()
+        if started := self._start.just_happened():
+            self.env_at_start = dict(os.environ)
         if not error:
             with contextlib.suppress(Exception):  # the cell has succeeded, and its log is on show
                 self._mention_trouble(started)
@@ -230,18 +247,18 @@ class Extension:
         if not (started_beside_a_gpu or log):
             return
         from convmagic.diagnosis import diagnose
-        from convmagic.session import gathering
+        from convmagic.watching import gathering
 
-        if started_beside_a_gpu and (evidence := gathering.of_cpu_start(self.shell, self._start.log)):
+        if started_beside_a_gpu and (evidence := gathering.of_cpu_start(self, self._start.log)):
             self.session.mention(diagnose(evidence, self._start.log))
-        if log and self.session.mention(diagnose(gathering.of_warnings(self.shell, text := log.text()), text)):
+        if log and self.session.mention(diagnose(gathering.of_warnings(self, text := log.text()), text)):
             log.hand_to_card()
 
     def _explain(self, error: BaseException, earlier: BaseException | None) -> str | None:
-        from convmagic.notebook import own_errors
+        from convmagic.notebook import tracebacks
         from convmagic.probes.exceptions import find_failure
 
-        if own := own_errors.explain(self.shell, error, lambda report: self.session.show(report)):
+        if own := tracebacks.explain(self, error, lambda report: self.session.show(report)):
             return own
         failure, log = find_failure(error), self._outputs.log
         if failure is None:
@@ -250,16 +267,15 @@ class Extension:
             return None
         from convmagic.diagnosis import diagnose
         from convmagic.logs.excerpt import CappedText
-        from convmagic.notebook.short_error import short_error
-        from convmagic.session import gathering
+        from convmagic.watching import gathering
 
         # Each of IPython's formatters meets the same failed array, and one card will do.
         if not (self._cells and self._explained and self._explained[0] == str(failure.link)):
             text = log.text() if log else ""
-            evidence = gathering.at_failure(self.shell, self.session.history.attempts(), failure, earlier, text)
+            evidence = gathering.at_failure(self, failure, earlier, text)
             report = diagnose(evidence, text + str(CappedText("".join(traceback.format_exception(error)))))
             self._explained = (str(failure.link), report)
             self.session.show(report, failed=True)
             if log:
                 log.hand_to_card()
-        return short_error(failure, self._explained[1])
+        return tracebacks.short_error(failure, self._explained[1])

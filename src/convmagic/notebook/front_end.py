@@ -8,51 +8,50 @@ import time
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from convmagic.model.cell_runs import Request
-from convmagic.model.fix import Env
+from convmagic.model.fix import Env, Status
 from convmagic.model.report import Report
-from convmagic.model.rerun import PageCell
-from convmagic.model.status import Status
-from convmagic.notebook import replay
-from convmagic.notebook.display import UpdatingDisplay
-from convmagic.notebook.outputs import Outputs
+from convmagic.notebook.cells import Request
+from convmagic.notebook.live_card import CardAddress, LiveCard, OnClick
+from convmagic.notebook.outputs import Outputs, UpdatingDisplay
+from convmagic.notebook.rerun import replay
+from convmagic.notebook.rerun.choosing import PageCell
+from convmagic.notebook.rerun.replay import RunCell
+from convmagic.notebook.restart import replacing
 from convmagic.probes.attempts import attempt
-from convmagic.session.front_end import Card, CardAddress, OnClick, RunCell
-from convmagic.session.restart import replacing
 from convmagic.views.card import one_line, saved_card, saved_status
 from convmagic.views.markup import tag
 from convmagic.views.text import report_text, status_text
-
-if TYPE_CHECKING:
-    from convmagic.notebook.live_card import LiveCard
+from convmagic.watching.host import Host
 
 
-class ShellFrontEnd:
-    def __init__(self, shell: Any, outputs: Outputs, is_busy: Callable[[], bool]) -> None:
-        self._shell, self._outputs, self.is_busy = shell, outputs, is_busy
+class FrontEnd:
+    def __init__(self, shell: Any, host: Host, outputs: Outputs, is_busy: Callable[[], bool]) -> None:
+        self._shell, self._host, self._outputs, self.is_busy = shell, host, outputs, is_busy
         self._progress: UpdatingDisplay | None = None
 
     def read_page(self) -> tuple[PageCell, ...] | None:
+        """Where the kernel can ask for the cells by itself."""
         return attempt(_colab_cells) if "google.colab" in sys.modules else None
 
-    def show(self, report: Report, on_click: OnClick | None, can_rerun: bool) -> Card | None:
+    def show(self, report: Report, on_click: OnClick | None, can_rerun: bool) -> LiveCard | None:
         display = self._publish(report_text(report), lambda twin_id: saved_card(report, twin_id, can_rerun))
         return self._with_buttons(report, on_click, can_rerun, display.id) if on_click else None
 
     def show_line(self, report: Report) -> None:
         self._publish(f"convmagic: {report.summary}", lambda _: one_line(report))
 
-    def show_status(self, status: Status, on_click: OnClick) -> Card | None:
+    def show_status(self, status: Status, on_click: OnClick) -> LiveCard | None:
         dated = _dated(status)
         display = self._publish(status_text(dated), lambda twin_id: saved_status(dated, twin_id))
         return self._with_buttons(None, on_click, False, display.id)
 
-    def adopt(self, report: Report | None, on_click: OnClick, can_rerun: bool, address: CardAddress) -> Card | None:
+    def adopt(self, report: Report | None, on_click: OnClick, can_rerun: bool, address: CardAddress) -> LiveCard | None:
         return attempt(self._open_card, report, on_click, can_rerun, address.twin_id, address.widget_id)
 
     def go_on(self, request: Request, work: Callable[[RunCell], Awaitable[None]]) -> None:
+        """In a new kernel: does `work` before any other request, with its output under that cell."""
         replay.go_on(self._shell.kernel, request, work)
 
     def restart_refusal(self, env: Env) -> str | None:
@@ -92,18 +91,16 @@ class ShellFrontEnd:
             print(text, end="\n\n")
         return display
 
-    def _with_buttons(self, report: Report | None, on_click: OnClick, can_rerun: bool, twin_id: str) -> Card | None:
+    def _with_buttons(self, report: Report | None, on_click: OnClick, can_rerun: bool, twin_id: str) -> LiveCard | None:
         if not (self._outputs.in_kernel and _live_card_is_wanted()):
             return None
         return attempt(self._open_card, report, on_click, can_rerun, twin_id)  # the saved card is complete without it
 
     def _open_card(
         self, report: Report | None, on_click: OnClick, can_rerun: bool, twin_id: str, adopt: str | None = None
-    ) -> "LiveCard":
-        from convmagic.notebook.live_card import LiveCard
-
+    ) -> LiveCard:
         redraw_twin = partial(self._redraw_twin, twin_id, can_rerun)
-        card = LiveCard(self._shell, report, can_rerun, self.is_busy, on_click, redraw_twin, twin_id, adopt)
+        card = LiveCard(self._shell, self._host, report, can_rerun, self.is_busy, on_click, redraw_twin, twin_id, adopt)
         if adopt is None:
             self._outputs.publisher.publish(*card.bundle())
         return card

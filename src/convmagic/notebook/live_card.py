@@ -1,32 +1,55 @@
-"""A card's widget, and its conversation with the browser."""
+"""A card's widget, its conversation with the browser, and the memory that it shows while someone looks."""
 
 import atexit
 import os
+import sys
+import threading
 import time
 from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from convmagic.logs.excerpt import fold_repeats
+from convmagic.model.evidence import Evidence, Holder
+from convmagic.model.fix import Status
+from convmagic.model.memory_parts import devices
 from convmagic.model.report import Report
-from convmagic.model.rerun import PageCell, PlannedCell, RerunOptions
-from convmagic.model.status import Status
-from convmagic.notebook.live_memory import LiveMemory
-from convmagic.session.bug_report import bug_report
-from convmagic.session.front_end import CardAddress, OnClick
+from convmagic.notebook.rerun.choosing import PageCell, PlannedCell, RerunOptions
+from convmagic.probes import arrays, gpus, system
+from convmagic.probes.attempts import attempt
 from convmagic.views.card import live_card
-from convmagic.views.status import status_box
-from convmagic.views.widget import CardWidget
+from convmagic.views.fixes import status_box
+from convmagic.views.memory import memory_section
+from convmagic.watching import gathering
+from convmagic.watching.bug_report import bug_report
+from convmagic.watching.host import Host
 
 # A click waits in the queue behind a running cell. Were it obeyed an hour later, it would
 # throw that hour away, so the browser has to repeat it in answer to a fresh token.
 _TOKEN_LIFETIME = 4.0
 _NEWS_TIME = 15.0  # in which a failure's card may scroll itself into view, once
+INTERVAL = 1.0
+LEASE = 25.0  # the view renews it every 10 s
+_UNHEARD_INTERVAL = 10.0
+_UNHEARD_AFTER = 600.0
+
+
+# Is given "undo", "keep", "forget", "retry", or "fix:" or "rerun:" and a fix's id; or "page", after a restart.
+OnClick = Callable[[str, RerunOptions], None]
+
+
+class CardAddress(NamedTuple):
+    """How a restarted kernel finds a card that is still in the browser."""
+
+    widget_id: str
+    twin_id: str
 
 
 class LiveCard:
     def __init__(
         self,
         shell: Any,
+        host: Host,
         report: Report | None,
         can_rerun: bool,
         is_busy: Callable[[], bool],
@@ -36,11 +59,14 @@ class LiveCard:
         adopt: str | None = None,
     ) -> None:
         """`adopt` is the id of a widget from before a restart, whose browser half is still there."""
+        from convmagic.views.widget import CardWidget  # late, since it imports anywidget
+
         self._on_click, self._redraw_twin, self._report = on_click, redraw_twin, report
         self._can_rerun, self._caller = can_rerun, ""
         self._in_twin: Status | None = None
         self._token: tuple[str, float] | None = None
-        self.answered = self.has_page = False
+        self.answered = False  # whether a browser has been heard from
+        self.has_page = False  # whether that browser can read and run the cells
         is_news = report and report.evidence.origin == "live" and not adopt
         self._reveal_until = time.monotonic() + _NEWS_TIME if is_news else 0
         offered = [fix.id for fix in report.fixes] if report else []
@@ -53,7 +79,7 @@ class LiveCard:
             state["comm"] = comm
         self.widget = CardWidget(**state)
         self.widget.widget_id = self.widget.model_id
-        self._memory = LiveMemory(shell, report.evidence if report else None, is_busy, self._show_memory)
+        self._memory = LiveMemory(host, report.evidence if report else None, is_busy, self._show_memory)
         self.address = CardAddress(self.widget.model_id, twin_id)
         self.widget.on_msg(self._receive)
         atexit.register(self._say_gone)
@@ -64,6 +90,7 @@ class LiveCard:
         return {**data, "text/plain": ""}, metadata
 
     def tell(self, status: Status | None, offered: list[str], lapsed: bool) -> None:
+        """Only the buttons of the `offered` fixes work. `lapsed` puts all fixes out of sight."""
         widget = self.widget
         with widget.hold_sync():
             widget.status, widget.offered, widget.phase = status_box(status), offered, "spent" if lapsed else "ready"
@@ -79,6 +106,7 @@ class LiveCard:
         self._redraw_twin(report, self._in_twin, None)
 
     def show_unsaved(self, html: str) -> None:
+        """For other cells' text or output, which must not outlive them in the notebook."""
         self.widget.send({"type": "unsaved", "html": html})
 
     def run_on_page(self, cells: tuple[PlannedCell, ...]) -> None:
@@ -142,3 +170,64 @@ class LiveCard:
 def _options(message: dict[str, Any]) -> RerunOptions:
     page = None if message.get("page") is None else tuple(PageCell(**cell) for cell in message["page"])
     return RerunOptions(False, message.get("skip") or (), page, message.get("yes"), bool(message.get("choose")))
+
+
+class LiveMemory:
+    def __init__(
+        self, host: Host, evidence: Evidence | None, is_busy: Callable[[], bool], show: Callable[[str | None], None]
+    ) -> None:
+        self._host, self._evidence, self._is_busy, self._show = host, evidence, is_busy, show
+        self._lock = threading.Lock()
+        self._views: dict[str, tuple[bool, float]] = {}  # id -> (on screen, last heard)
+        self._polling = False
+        self._holders: tuple[Holder, ...] | None = None
+        self._holders_count: int | None = len(host.cells())
+
+    def heard_from(self, view: str, sight: str) -> None:
+        """`sight` is "on-screen", "off-screen" or "gone"."""
+        with self._lock:
+            self._views[view] = (sight == "on-screen", time.monotonic())
+            if sight == "gone":
+                del self._views[view]
+            elif not self._polling:
+                self._polling = True
+                threading.Thread(target=self._poll, name="convmagic-memory", daemon=True).start()
+
+    def stop(self) -> None:
+        with self._lock:
+            self._views.clear()
+
+    def arrays_changed(self) -> None:
+        self._holders_count = None
+
+    def _poll(self) -> None:
+        last_busy = 0.0
+        while True:
+            busy, now = self._is_busy(), time.monotonic()
+            if busy:
+                last_busy = now
+            with self._lock:
+                # A busy kernel hears nothing from its views: neither their renewals nor that they scrolled back.
+                self._views = {k: v for k, v in self._views.items() if now - max(v[1], last_busy - LEASE + 3) < LEASE}
+                if not self._views:
+                    self._polling = False
+                    return
+                watched = busy or any(on_screen for on_screen, _ in self._views.values())
+                silence = now - max(heard for _, heard in self._views.values())
+            if watched:
+                attempt(self._refresh, busy)
+            time.sleep(INTERVAL if silence < _UNHEARD_AFTER else _UNHEARD_INTERVAL)
+
+    def _refresh(self, busy: bool) -> None:
+        if (evidence := self._evidence) is None:
+            self._show(None)
+            return
+        readings = gpus.read_gpus()
+        # Variables change only in cells, and walking them must not slow one down.
+        if not busy and self._holders_count != len(self._host.cells()):
+            self._holders_count = len(self._host.cells())
+            failed = None if evidence.on_host or evidence.gpu is None else evidence.gpu.ordinal
+            self._holders = arrays.find_holders(self._host, failed, error=getattr(sys, "last_value", None))
+        now = devices(readings, system.read_host() if evidence.on_host else None)
+        history = gathering.current_history(self._host, evidence)
+        self._show(memory_section(replace(evidence, history=history), now, self._holders))

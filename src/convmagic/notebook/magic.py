@@ -4,7 +4,6 @@ import ast
 import inspect
 import json
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -16,17 +15,18 @@ from convmagic import diagnosis
 from convmagic.logs import files
 from convmagic.model.evidence import Evidence
 from convmagic.model.report import Report
-from convmagic.model.rerun import RerunOptions
 from convmagic.model.stored import from_json
 from convmagic.model.units import parse_size
-from convmagic.notebook.front_end import ShellFrontEnd
+from convmagic.notebook.front_end import FrontEnd
 from convmagic.notebook.outputs import Outputs
+from convmagic.notebook.rerun.choosing import RerunOptions
+from convmagic.notebook.session import Session
 from convmagic.planning import CallError
-from convmagic.session import checks, watching
-from convmagic.session.bug_report import bug_report
-from convmagic.session.saved_logs import explain_pieces
-from convmagic.session.session import Session
 from convmagic.views.text import status_text
+from convmagic.watching import checks, gathering
+from convmagic.watching.bug_report import bug_report
+from convmagic.watching.host import Host
+from convmagic.watching.saved_logs import explain_pieces
 
 _RECORDINGS = Path(__file__).parents[1] / "recordings"
 _CALL_OPTION = r"--(batch|memory)[ =]+(\S+(?: [KMGT]i?B\b)?)"
@@ -39,10 +39,10 @@ _USAGE = (
 @dataclass(frozen=True)
 class Convcheck:
     shell: Any
+    host: Host
     session: Session
-    front_end: ShellFrontEnd
+    front_end: FrontEnd
     outputs: Outputs
-    env_at_start: Mapping[str, str] | None  # of JAX
 
     def run(self, line: str, cell: str | None) -> None:
         line = line.strip()
@@ -67,10 +67,10 @@ class Convcheck:
         elif options.command:
             print(status_text(self.session.command(options.command)))
         elif options.watch:
-            self.session.show(watching.report(self.shell))
+            self.session.show(gathering.watch_report(self.host))
         elif not line and cell is None:
             with self.front_end.progress() as progress:
-                self.session.show(checks.check_setup(self.shell, self.env_at_start, progress))
+                self.session.show(checks.check_setup(self.host, progress))
         elif (report := _asked_for(options, cell) or self.session.last_report) is None:
             raise UsageError("there is no report yet; run %convcheck or the failing cell first")
         elif options.report:
@@ -87,7 +87,7 @@ class Convcheck:
             self.outputs.log.begin_anew()  # so that the cell's earlier records stay
         with self.front_end.progress() as progress:
             try:
-                report = checks.check_call(self.shell, self.env_at_start, progress, text, batch_option, memory)
+                report = checks.check_call(self.host, progress, text, batch_option, memory)
             except CallError as error:
                 raise UsageError(str(error)) from None
             except checks.CheckInterrupt as interrupt:

@@ -8,12 +8,11 @@ from dataclasses import replace
 
 import jax
 
-from convmagic.logs.matching import failing_first
+from convmagic.logs.convs.matching import failing_first
 from convmagic.logs.reader import read_log
 from convmagic.model.conv_limits import why_unsupported
 from convmagic.model.evidence import Batch, Evidence, Gpu, Plan, Share
 from convmagic.model.messages import DriverFull, Unsupported
-from convmagic.model.mismatch import in_trace
 from convmagic.model.units import release
 from convmagic.planning import CallError, batch_axis, batch_size, devices, xla_plan
 from convmagic.planning.account import account
@@ -24,6 +23,7 @@ from convmagic.planning.picture import with_picture
 from convmagic.planning.subprograms import inner
 from convmagic.planning.tracing import Call, describe_error
 from convmagic.planning.ways_out import WaysOut
+from convmagic.shapes.mismatch import in_trace
 
 _WEIGHTS, _MOMENTS, _BATCH = "parameters and other state", "optimiser state", "batch"
 _NO_AXIS = "No batch axis that the work depends on was found. Name it with --batch NAME:AXIS."
@@ -67,8 +67,8 @@ class CallPlanner:
             lead = "XLA did not confirm the estimate" if self._plan.estimate else "There is no memory plan"
             self._note(f"{lead} ({describe_error(error)}).")
             # Only the compiler knows what this version fuses, and whether cuDNN can start.
-            said = read_log("", str(error)).signals
-            evidence = replace(evidence, signals=tuple(s for s in said if s.means(Unsupported, DriverFull)))
+            said = read_log("", str(error)).messages
+            evidence = replace(evidence, messages=tuple(s for s in said if s.means(Unsupported, DriverFull)))
         return replace(evidence, plan=self._plan)
 
     def _plan_memory(self, evidence: Evidence, show: Callable[[str], None]) -> None:

@@ -18,7 +18,7 @@ from convmagic.planning import choosing, devices, program
 from convmagic.planning.need import CPU_OPTIONS, XlaPlan, ask_xla
 from convmagic.planning.running import run
 from convmagic.planning.tracing import describe_error
-from convmagic.probes import gpus, host
+from convmagic.probes import gpus, system
 from convmagic.probes.attempts import attempt
 from convmagic.probes.steps import FITTED
 
@@ -125,5 +125,5 @@ def _jit_with(function: Callable[..., Any], info: Any) -> Any:
 
 def _available(resident: int) -> int | None:
     env, readings = settings.relevant(os.environ), attempt(gpus.read_gpus) or ()
-    evidence = Evidence(gpus=readings, host=attempt(host.read_host), env=env, jax_version=jax.__version__)
+    evidence = Evidence(gpus=readings, host=attempt(system.read_host), env=env, jax_version=jax.__version__)
     return devices.room(evidence, jax.default_backend() == "gpu", resident)[1]

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from convmagic.logs import op_names
-from convmagic.logs.gradients import name_gradients
+from convmagic.logs.convs import op_names
+from convmagic.logs.convs.gradients import name_gradients
 from convmagic.model.evidence import Conv, Place, Shape
 from convmagic.planning.int8_fusion import fusable_convs
 from convmagic.planning.subprograms import inner, subprograms

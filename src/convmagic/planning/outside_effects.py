@@ -75,7 +75,7 @@ def outside_untouched(namespace: dict[str, Any]) -> Iterator[None]:
 def _is_importing() -> bool:
     """An import, or convmagic's own work in a fitted step, is none of the call's doing."""
     frames = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe()))
-    return any(name in ("importlib._bootstrap", "convmagic.probes.time_limit") for name in frames)
+    return any(name in ("importlib._bootstrap", "convmagic.probes.attempts") for name in frames)
 
 
 def _overwrites(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from convmagic.logs import op_names
+from convmagic.logs.convs import op_names
 from convmagic.model.evidence import Place, Plan, Shape, Share
 from convmagic.planning.account import Lifetime
 from convmagic.planning.jaxpr_convs import WEIGHT_SUFFIX

@@ -15,7 +15,7 @@ from convmagic.planning.need import CPU_OPTIONS, XlaPlan, ask_xla
 from convmagic.planning.program import CONV, DOT, Program, read
 from convmagic.planning.subprograms import inner, subprograms
 from convmagic.planning.tracing import Trace
-from convmagic.probes.time_limit import in_thread
+from convmagic.probes.attempts import in_thread
 
 _NEGLIGIBLE = 0.1  # of a step's peak
 

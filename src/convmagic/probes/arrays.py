@@ -1,18 +1,21 @@
-"""Finds which of the notebook's names keep arrays alive.
+"""Finds which of the user's variables keep arrays alive, and how much they hold.
 
-It never reads an array's contents: on a failed array that aborts the process.
+It never reads an array's contents: on a failed array that aborts the process. It runs none of the user's code.
 """
 
+import inspect
 import math
 import re
 import sys
+import threading
 import time
 import types
-from collections.abc import Iterator
-from typing import Any, Literal
+from collections.abc import Iterator, Mapping
+from types import FrameType
+from typing import Any, Literal, Protocol
 
 from convmagic.model.evidence import Holder
-from convmagic.probes import exceptions, references
+from convmagic.probes import exceptions, jax_private, references
 from convmagic.probes.attempts import attempt
 from convmagic.probes.program import same_size
 
@@ -23,10 +26,19 @@ _WORTH_NAMING = 2**16
 _CODE = (type, types.ModuleType, types.FunctionType, types.FrameType, types.TracebackType)
 
 Kind = Literal["variable", "output", "traceback", "earlier-traceback"]
+_READ_WHOLE = 256  # a longer container is estimated from some of its items
+_RUNS, _RUN = 8, 12  # the items that are read then. A run holds whole rounds of items that take turns.
+_MOST_ITEMS = 1_000_000
+_LOADERS = ("from_pretrained", "load_state_dict", "restore", "restore_checkpoint")
+
+
+class Scope(Protocol):
+    namespace: dict[str, Any]
+    hidden: Mapping[str, Any]
 
 
 def find_holders(
-    shell: Any,
+    scope: Scope,
     gpu: int | None,
     request: int | None = None,
     error: BaseException | None = None,
@@ -34,8 +46,8 @@ def find_holders(
 ) -> tuple[Holder, ...]:
     """The largest holders of memory on one GPU, or of RAM. An array counts for the first name that has it."""
     deadline = time.monotonic() + _TIME_LIMIT
-    named = list(roots(shell, error, earlier_error))
-    seen = {id(shell.user_ns), id(shell.user_ns_hidden)}
+    named = list(roots(scope, error, earlier_error))
+    seen = {id(scope.namespace), id(scope.hidden)}
     holders = []
     for done, (name, kind, value) in enumerate(named):
         # Each name gets a share of the time, so that one huge object does not hide those after it.
@@ -48,14 +60,14 @@ def find_holders(
     return tuple(sorted(holders, key=lambda holder: -holder.bytes)[:_MOST_HOLDERS])
 
 
-def find_failed_results(shell: Any, call: str = "") -> tuple[str, ...]:
+def find_failed_results(scope: Scope, call: str = "") -> tuple[str, ...]:
     """The variables that hold results of a computation that failed after it had returned them.
 
     Also those in `call`, the failed call's text, that were donated to it.
     """
     given = set(re.findall(r"\w+", call))
-    named = [(name, value) for name, kind, value in roots(shell) if kind == "variable"]
-    until, seen = time.monotonic() + _TIME_LIMIT / 2, {id(shell.user_ns), id(shell.user_ns_hidden)}
+    named = [(name, value) for name, kind, value in roots(scope) if kind == "variable"]
+    until, seen = time.monotonic() + _TIME_LIMIT / 2, {id(scope.namespace), id(scope.hidden)}
     return tuple(
         name
         for name, value in reversed(named)  # the newest first, in case time runs out
@@ -76,9 +88,9 @@ def _has_failed(array: Any) -> bool:
 
 
 def roots(
-    shell: Any, error: BaseException | None = None, earlier_error: BaseException | None = None
+    scope: Scope, error: BaseException | None = None, earlier_error: BaseException | None = None
 ) -> Iterator[tuple[str, Kind, Any]]:
-    variables, hidden = dict(shell.user_ns), shell.user_ns_hidden
+    variables, hidden = dict(scope.namespace), scope.hidden
     for name, value in variables.items():
         if not (name in hidden and hidden[name] is value) and name not in ("__builtins__", "__builtin__"):
             yield str(name), "variable", value
@@ -105,8 +117,10 @@ def contents(value: Any, arrays: tuple[type, ...], most: int) -> list[Any]:
 
 
 def array_types() -> tuple[type, ...]:
-    places = (("jax._src.array", "ArrayImpl"), ("torch", "Tensor"), ("numpy", "ndarray"))
-    return tuple(kind for module, name in places if (kind := getattr(sys.modules.get(module), name, None)))
+    others = (
+        getattr(sys.modules.get(module), name, None) for module, name in (("torch", "Tensor"), ("numpy", "ndarray"))
+    )
+    return tuple(filter(None, [jax_private.find("ArrayImpl"), *others]))
 
 
 def _held_on(array: Any, gpu: int | None, seen: set[int]) -> int:
@@ -144,3 +158,65 @@ def _jax_bytes(array: Any, gpu: int | None) -> int:
     if len(array.sharding.device_set) > 1:
         size = size * math.prod(array.sharding.shard_shape(array.shape)) // max(array.size, 1)
     return shards * size
+
+
+def sizes(scope: Scope, gpu: int) -> dict[str, int | None]:
+    """Roughly, by name, as in `losses` or `losses in train()`, while a cell runs. None for one that took too long."""
+    deadline = time.monotonic() + _TIME_LIMIT
+    named = [(name, value) for name, _, value in roots(scope)] + list(_running_locals(scope.namespace))
+    seen = {id(scope.namespace), id(scope.hidden)}
+    found = {}
+    for done, (name, value) in enumerate(named):
+        now = time.monotonic()
+        # Plain values cost nothing, so each name has a moment even after huge ones.
+        until = now + max((deadline - now) / min(len(named) - done, 4), _TIME_LIMIT / len(named))
+        found[name] = _size(value, gpu, seen, until)
+    return found
+
+
+def is_loading_weights() -> bool:
+    return any(frame.f_code.co_name in _LOADERS for frame in _running_frames())
+
+
+def _size(root: Any, gpu: int, seen: set[int], until: float) -> int | None:
+    kinds, total, stack = array_types(), 0.0, [(root, 1.0)]
+    while stack:
+        value, weight = stack.pop()
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        if issubclass(type(value), kinds):
+            total += weight * (attempt(bytes_on, value, gpu, seen) or 0)
+        elif len(items := contents(value, kinds, _MOST_ITEMS)) <= _READ_WHOLE:
+            stack += [(item, weight) for item in items]
+        else:
+            starts = (1 + n * (len(items) - 1 - _RUN) // (_RUNS - 1) for n in range(_RUNS))
+            each = weight * (len(items) - 1) / (_RUNS * _RUN)
+            stack += [(item, each) for start in starts for item in items[start : start + _RUN]]
+            stack.append((items[0], weight))  # read first, so that what all the items share counts once
+        if stack and time.monotonic() > until:
+            return None
+    return int(total)
+
+
+def _running_frames() -> Iterator[FrameType]:
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+def _running_locals(namespace: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Of the notebook's own functions that are running, the outermost first."""
+    frames = list(_running_frames())
+    # Before 3.13, a debugger's or profiler's callback writes a frame's snapshot back into its variables.
+    if any(frame.f_trace or {"frame", "event"} <= set(frame.f_code.co_varnames[:3]) for frame in frames):
+        return
+    for frame in reversed(frames):
+        if frame.f_globals is namespace and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+            snapshot = frame.f_locals
+            items = list(snapshot.items())
+            # The frame keeps that snapshot, which would keep replaced arrays alive. More references are the user's.
+            if isinstance(snapshot, dict) and sys.getrefcount(snapshot) <= 3:
+                snapshot.clear()
+            yield from ((f"{name} in {frame.f_code.co_name}()", value) for name, value in items)

@@ -5,8 +5,8 @@ import traceback
 from types import FrameType
 from typing import TYPE_CHECKING, NamedTuple
 
+from convmagic.model.meanings import Caution, Fault, Library, Meaning
 from convmagic.model.messages import GpuError, Jax, Neighbour, PoolRefused, PyTorch
-from convmagic.model.signs import Caution, Fault, Library, Sign
 
 if TYPE_CHECKING:
     from convmagic.model.evidence import Framework
@@ -39,7 +39,7 @@ class Failure(NamedTuple):
 
     @property
     def line(self) -> str:
-        from convmagic.logs.signals import quote
+        from convmagic.logs.finding import quote
 
         lines = str(self.link)[:1000].splitlines() or [""]
         # Some messages have only their status on the first line.
@@ -88,7 +88,7 @@ def _raiser(error: BaseException) -> "Framework | None":
 def _begins_as(library: Library, message: str) -> bool:
     """A row that needs a guard is only a scrap of a message, and does not count."""
     start = message[:2000].lower()
-    rows = (row for sign in Fault.every() for row in sign.messages if row.library is library and row.literals[0])
+    rows = (row for meaning in Fault.every() for row in meaning.rows if row.library is library and row.literals[0])
     return any(start.startswith(row.literals[0]) and not row.not_before and row.pattern.match(start) for row in rows)
 
 
@@ -98,12 +98,14 @@ def _is_ours(error: BaseException, framework: "Framework") -> bool:
     message = str(error)
     if framework == "jax" and re.search(_HOST_CALLBACK, message[:300]):
         return False
-    signs: set[Sign] = {s.sign for s in read_log("", message[:100_000]).signals if s.means(Fault, Caution, PoolRefused)}
+    meanings: set[Meaning] = {
+        s.meaning for s in read_log("", message[:100_000]).messages if s.means(Fault, Caution, PoolRefused)
+    }
     if framework == "torch":
-        return bool(signs - _USERS_OWN)
+        return bool(meanings - _USERS_OWN)
     if framework == "tensorflow":
-        return bool(signs) or type(error).__name__ == "ResourceExhaustedError"
-    return bool(signs or (_is_xla(error) and re.search(_GPU_WORDS, message)))
+        return bool(meanings) or type(error).__name__ == "ResourceExhaustedError"
+    return bool(meanings or (_is_xla(error) and re.search(_GPU_WORDS, message)))
 
 
 def _is_xla(error: BaseException) -> bool:

@@ -4,8 +4,7 @@ import sys
 from typing import Any
 
 from convmagic.model.evidence import Pool
-
-_BRIDGE = "jax._src.xla_bridge"
+from convmagic.probes import jax_private
 
 
 def jax_version() -> str | None:
@@ -13,15 +12,15 @@ def jax_version() -> str | None:
 
 
 def jax_clients() -> dict[str, Any]:
-    """The backends that have started. The public `jax.devices()` would start them."""
-    return dict(getattr(sys.modules.get(_BRIDGE), "_backends", {}))
+    """The backends that have started."""
+    return dict(jax_private.find("_backends", {}))
 
 
 def jax_has_started() -> bool | None:
     """None if this JAX keeps its backends somewhere else."""
     if "jax" not in sys.modules:
         return False
-    return bool(jax_clients()) if hasattr(sys.modules.get(_BRIDGE), "_backends") else None
+    return None if jax_private.find("_backends") is None else bool(jax_clients())
 
 
 def option_that_asks_for_cpu() -> str | None:

@@ -14,7 +14,7 @@ from convmagic.model.evidence import CudnnCopy, Install
 from convmagic.model.units import release
 from convmagic.probes import cuda, frameworks, nvml
 from convmagic.probes.attempts import attempt
-from convmagic.probes.jax_start import frameworks_started
+from convmagic.probes.jax_private import frameworks_started
 
 _PACKAGES = (
     "jax",

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from convmagic.model.evidence import Gpu, Process
 from convmagic.probes import processes
-from convmagic.probes.attempts import attempt
-from convmagic.probes.time_limit import in_thread
+from convmagic.probes.attempts import attempt, in_thread
 
 T = TypeVar("T")
 

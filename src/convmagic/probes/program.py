@@ -2,29 +2,28 @@
 
 import math
 import re
-import sys
 import time
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from convmagic.logs import hlo, op_names, stablehlo
+from convmagic.logs.convs import hlo, op_names, stablehlo
 from convmagic.model.evidence import Conv
-from convmagic.probes import compilation, exceptions, frameworks
+from convmagic.probes import compilation, exceptions, frameworks, jax_private
 from convmagic.probes.attempts import attempt
 
 _TIME_LIMIT = 0.15
 _MOST_TIES = 4
 
 
-class Program(NamedTuple):
+class FailedProgram(NamedTuple):
     convs: list[Conv]
     allocates: int | None = None
     arguments: int | None = None
 
 
-def failed_program(error: BaseException, request: int | None, on_host: bool) -> Program:
+def failed_program(error: BaseException, request: int | None, on_host: bool) -> FailedProgram:
     """Raises if JAX's private parts are not as expected."""
-    return _being_compiled(error) or _being_run(str(error), request, on_host) or Program([])
+    return _being_compiled(error) or _being_run(str(error), request, on_host) or FailedProgram([])
 
 
 def same_size(size: int, request: int | None) -> bool:
@@ -32,17 +31,17 @@ def same_size(size: int, request: int | None) -> bool:
     return request is not None and math.isclose(size, request, rel_tol=0.005)
 
 
-def _being_compiled(error: BaseException) -> Program | None:
+def _being_compiled(error: BaseException) -> FailedProgram | None:
     # Under IPython, JAX leaves its own frames in the traceback.
     for frame, _ in reversed(exceptions.frames(error)):
         if "compil" in frame.f_code.co_name:
             for value in frame.f_locals.values():
                 if type(value).__name__ == "Module" and "mlir" in type(value).__module__:
-                    return Program(_convs_in(value))
+                    return FailedProgram(_convs_in(value))
     return None
 
 
-def _being_run(message: str, request: int | None, on_host: bool) -> Program | None:
+def _being_run(message: str, request: int | None, on_host: bool) -> FailedProgram | None:
     named = re.search(r"executable_name='([^']*)'", message)
     if frameworks.jax_has_started() is False:
         return None
@@ -71,7 +70,7 @@ def _being_run(message: str, request: int | None, on_host: bool) -> Program | No
     convs = [conv for program in programs for conv in program]
     if len(matches) + len(forgotten) == 1 and len(convs) == 1 and convs[0].bytes * 2 >= (request or math.inf):
         convs = [replace(convs[0], failed=True)]
-    return Program(convs) if forgotten else Program(convs, *min(sizes for _, sizes in matches))
+    return FailedProgram(convs) if forgotten else FailedProgram(convs, *min(sizes for _, sizes in matches))
 
 
 def _forgotten(name: str | None, request: int | None) -> tuple[list[tuple[Conv, ...]], bool]:
@@ -112,7 +111,7 @@ def _as_written(compiled: str) -> list[Conv] | None:
     """XLA re-lays-out convs and turns some into matmuls. JAX's cache still has the module it was given."""
     header = compiled.partition("\n")[0]
     name = re.findall(r"HloModule ([^,]+)", header)[0]
-    cache = sys.modules["jax._src.interpreters.pxla"]._cached_compilation
+    cache = jax_private.find("_cached_compilation")
     modules = {id(module): module for key in cache.cache_keys() if (module := key[0]()) is not None}.values()
     named = [module for module in modules if same_name(compilation.module_name(module), name)]
     if len(named) > 1:

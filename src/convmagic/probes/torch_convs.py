@@ -7,7 +7,7 @@ from dataclasses import replace
 from types import FrameType
 from typing import Any
 
-from convmagic.logs.descriptors import channels_first
+from convmagic.logs.convs.descriptors import channels_first
 from convmagic.model.evidence import Conv, Place, Shape
 from convmagic.probes import exceptions, frame_variables
 

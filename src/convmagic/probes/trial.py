@@ -11,7 +11,8 @@ from typing import Any
 from convmagic.model import settings
 from convmagic.model.evidence import Gpu, Trial
 from convmagic.model.units import MIB, size
-from convmagic.probes.time_limit import in_child
+from convmagic.probes import jax_private
+from convmagic.probes.attempts import in_child
 
 TIME_LIMIT = 40.0
 # A second context with cuDNN and a small pool took 690 MiB on Hopper.
@@ -63,7 +64,9 @@ def _reason_to_skip(gpus: tuple[Gpu, ...]) -> str | None:
 def _run(env: dict[str, str], start_only: bool) -> Run:
     source = Path(__file__).with_name("trial_program.py").read_text(encoding="utf-8")
     env = {**os.environ, **env, settings.PREALLOCATE: "false", "JAX_ENABLE_COMPILATION_CACHE": "false"}
-    status, text = in_child(source, ["start-only"] if start_only else [], env, TIME_LIMIT)
+    status, text = in_child(
+        source, [jax_private.module_of("cuda_versions"), *["start-only"] * start_only], env, TIME_LIMIT
+    )
     said = r"\r?\nconvmagic-trial (.*)\n"
     facts = {key: value for line in re.findall(said, text) for key, value in json.loads(line).items()}
     return Run(status, facts, re.sub(said, "", text))

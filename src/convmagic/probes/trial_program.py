@@ -29,7 +29,7 @@ def main() -> None:
 
     device = jax.devices()[0]
     say(platform=device.platform)
-    if sys.argv[1:] == ["start-only"]:
+    if sys.argv[2:] == ["start-only"]:
         return
 
     def total(x: jax.Array, w: jax.Array) -> jax.Array:
@@ -44,9 +44,7 @@ def main() -> None:
         with contextlib.suppress(Exception), open("/proc/self/maps") as maps:
             say(maps="".join(line for line in maps if "libcudnn" in line))
         with contextlib.suppress(Exception):
-            from jax._src.lib import cuda_versions
-
-            say(cudnn_built=cuda_versions.cudnn_build_version())
+            say(cudnn_built=sys.modules[sys.argv[1]].cuda_versions.cudnn_build_version())
             say(overhead=own_gpu_memory() - device.memory_stats()["pool_bytes"])
 
 

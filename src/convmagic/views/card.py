@@ -1,21 +1,21 @@
 """The whole card. The live one and the saved one differ only in buttons and slots."""
 
 from convmagic.logs.excerpt import fold_repeats
+from convmagic.logs.records import match_prefix
 from convmagic.model.evidence import Evidence
-from convmagic.model.report import Finding, Report
-from convmagic.model.status import Status
+from convmagic.model.fix import Status
+from convmagic.model.report import Check, Finding, Report
 from convmagic.model.units import plural
-from convmagic.views.checklist import checklist_section
+from convmagic.shapes.view import is_only_of_shapes, mismatch_section
 from convmagic.views.convs import conv_section
-from convmagic.views.fixes import fix_section
+from convmagic.views.fixes import fix_section, status_box
 from convmagic.views.markup import Html, asset, join, tag
 from convmagic.views.memory import memory_section
-from convmagic.views.mismatch import is_only_of_shapes, mismatch_section
 from convmagic.views.plan import conv_table, plan_section
-from convmagic.views.status import status_box
 
 # MathJax would otherwise typeset what stands between two dollar signs in a log.
 _ROOT_CLASSES = "cm-card tex2jax_ignore mathjax_ignore"
+MARKS = {"passed": "✓", "failed": "✗", "skipped": "–", "running": "…"}
 
 
 def origin_note(evidence: Evidence) -> str | None:
@@ -134,3 +134,42 @@ def _header(report: Report, note: Html | None) -> Html:
         details,
         note,
     )
+
+
+def xla_output(log: str) -> str:
+    messages = [line.partition("] ")[2] for line in log.splitlines() if match_prefix(line)]
+    latest = messages[-1] if messages else ""
+    return tag(
+        "details",
+        tag(
+            "summary",
+            f"XLA logged {plural(len(messages), 'message')}: {latest[:200]}",
+            style="cursor:pointer;opacity:0.75;white-space:nowrap;overflow:hidden;text-overflow:ellipsis",
+        ),
+        tag("pre", fold_repeats(log), tabindex="0", style="max-height:24em;overflow:auto;white-space:pre-wrap"),
+        class_="cm-xla-log tex2jax_ignore mathjax_ignore",
+        style="font-size:12px",
+    )
+
+
+def checklist_section(checks: tuple[Check, ...]) -> Html | None:
+    if not checks:
+        return None
+    passed = [check for check in checks if check.state == "passed"]
+    # One line for all that was skipped for the same reason.
+    rest: dict[tuple[str, str], list[str]] = {}
+    for check in sorted(checks, key=lambda check: check.state != "failed"):
+        if check.state != "passed":
+            rest.setdefault((check.state, check.detail), []).append(check.title)
+    return tag(
+        "section.checks",
+        [_check(Check(", ".join(titles), *key)) for key, titles in rest.items()],
+        tag("details", tag("summary", f"{plural(len(passed), 'check')} passed"), map(_check, passed))
+        if passed
+        else None,
+    )
+
+
+def _check(check: Check) -> Html:
+    mark = tag("span.mark", MARKS[check.state], role="img", aria_label=check.state)
+    return tag(f"p.check.{check.state}", mark, " ", tag("span", tag("b", check.title), " ", check.detail))

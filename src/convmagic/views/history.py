@@ -1,11 +1,11 @@
-"""The plot of memory over time. Its shapes stretch to any width, and its labels are ordinary text."""
+"""The plot of memory over time, and the warning that it is leaking."""
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from convmagic.model.history import History, Sample
-from convmagic.model.units import duration, size
+from convmagic.model.history import Climb, History, Leak, Sample
+from convmagic.model.units import duration, plural, size
 from convmagic.views.markup import Html, tag
 
 _OWN = {"jax": ("#3b62e0", "#9db4f5"), "torch": ("#b83d9b", "#e7a6d8")}  # as in the memory bar
@@ -15,7 +15,12 @@ _LINE = 14  # pixels, for a label
 _EARLIER = 0.3  # of the width, for all that came before a short rise
 _ONE_SAMPLE = 1.0  # seconds. A longer span is many samples that were alike.
 
-Reading = Callable[[Sample], int | None]
+Figure = Callable[[Sample], int | None]
+_LONGEST_NAME = 80
+_BOX = (
+    "box-sizing:border-box;max-width:820px;margin:6px 0;padding:6px 12px;border-left:3px solid #d98e04;"
+    "font:13.5px/1.5 system-ui,sans-serif;overflow-wrap:anywhere"
+)
 
 
 class _Lane(NamedTuple):
@@ -41,7 +46,7 @@ def history_plot(history: History | None, tall: bool = False) -> Html | None:
     shows_limit = now.limit is not None and now.limit <= lane.most
     strong, pale = _OWN[history.framework]
 
-    def area(read: Reading, lane: _Lane, colour: str, opacity: float = 1) -> Html | None:
+    def area(read: Figure, lane: _Lane, colour: str, opacity: float = 1) -> Html | None:
         points = _outline(samples, read, lane, split)
         if not points:
             return None
@@ -108,7 +113,7 @@ def _own_lane(samples: Sequence[Sample], top: int, bottom: int) -> _Lane:
     return _Lane(top, bottom, base - (most - base) / 4 if is_flattened else 0, most)
 
 
-def _outline(samples: Sequence[Sample], read: Reading, lane: _Lane, split: float | None) -> list[tuple[float, float]]:
+def _outline(samples: Sequence[Sample], read: Figure, lane: _Lane, split: float | None) -> list[tuple[float, float]]:
     first, last = samples[0].time, samples[-1].time
 
     def x(time: float) -> float:
@@ -168,3 +173,52 @@ def _description(history: History, others: Sequence[int]) -> str:
         f"{size(now.low)}, and was at most {size(peak)}. The limit is {size(now.limit)}."
     )
     return text + (f" Others went from {size(others[0])} to {size(others[-1])}." if others else "")
+
+
+def leak_text(leak: Leak) -> str:
+    return f"convmagic: {_outlook(leak)} {_name(leak)}{_cause(leak)}"
+
+
+def leak_html(leak: Leak) -> Html:
+    return tag(
+        "div",
+        tag("div", tag("b", f"convmagic: {_outlook(leak)}")),
+        tag("div", tag("code", _name(leak)) if leak.variable else None, _cause(leak), style="margin-bottom:4px"),
+        history_plot(leak.history),
+        class_="cm-leak tex2jax_ignore mathjax_ignore",
+        role="alert",
+        style=_BOX,
+    )
+
+
+def _outlook(leak: Leak) -> str:
+    climb = leak.climb
+    left = duration(climb.left) if climb.clock == "running" else plural(max(round(climb.left), 1), "more cell")
+    return (
+        f"GPU {leak.history.gpu}'s memory in use climbs steadily, and is at {size(climb.level)} of "
+        f"{size(climb.limit)}. At this rate it runs out in about {left}."
+    )
+
+
+def _name(leak: Leak) -> str:
+    return (leak.variable or "")[:_LONGEST_NAME]
+
+
+def _cause(leak: Leak) -> str:
+    if leak.variable is None:
+        return (
+            f"It grows by {_speed(leak.climb)}, and no variable of this notebook was found to grow with it. "
+            "Look for results that a library, a cache or a gradient's graph keeps."
+        )
+    rest = f", of {_speed(leak.climb)} in all" if leak.share < 0.8 else ""
+    return (
+        f" grows by {_speed(leak.climb, leak.share if rest else 1)}{rest}. "
+        "Unless that is meant, keep less in it, or keep plain numbers or copies in RAM."
+    )
+
+
+def _speed(climb: Climb, share: float = 1) -> str:
+    if climb.clock == "cells":
+        return f"{size(climb.rate * share)} a cell"
+    seconds, unit = (1, "a second") if climb.length < 120 else (60, "a minute")
+    return f"{size(climb.rate * share * seconds)} {unit}"

@@ -5,22 +5,16 @@ from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
+from markupsafe import Markup
 
-class Html(str):
-    """Markup that is already escaped."""
-
-
+Html = Markup  # text that is escaped already
 Child = str | Iterable["Child"] | None
 
 
 def join(*children: Child) -> Html:
-    parts: list[str] = []
-    for child in children:
-        if isinstance(child, str):
-            parts.append(child if isinstance(child, Html) else html.escape(child, quote=False))
-        elif child is not None:
-            parts.append(join(*child))
-    return Html("".join(parts))
+    """Quotes need no escape outside attributes, and a saved notebook is easier to search without."""
+    texts = (child if isinstance(child, str) else join(*child) for child in children if child is not None)
+    return Html("".join(text if isinstance(text, Html) else html.escape(text, quote=False) for text in texts))
 
 
 def tag(selector: str, *children: Child, **attributes: str | bool | None) -> Html:

@@ -40,7 +40,7 @@ def memory_section(
     imagined = evidence.plan and evidence.plan.imagined  # then this machine's readings are of another GPU
     current = {} if imagined else {device.key: device for device in now or ()}
     then_name, watching = moment(evidence), evidence.origin == "watch"
-    refused = evidence.signal(PoolFull, HostFull)
+    refused = evidence.message(PoolFull, HostFull)
     request = refused.size if refused else evidence.plan.need if evidence.plan else None
     readings = {device.key: [(f"At {then_name}", device)] for device in then}
     for key in readings.keys() & current.keys():

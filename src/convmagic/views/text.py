@@ -4,19 +4,16 @@ import re
 import textwrap
 
 from convmagic.model.evidence import Evidence
-from convmagic.model.fix import shell_lines
+from convmagic.model.fix import Status, shell_lines
 from convmagic.model.memory_parts import devices_at_failure
 from convmagic.model.report import Report
-from convmagic.model.status import Status
 from convmagic.model.units import plural, size
+from convmagic.shapes.view import is_only_of_shapes, mismatch_lines
 from convmagic.views import convs
-from convmagic.views.card import origin_note
-from convmagic.views.checklist import MARKS
-from convmagic.views.fixes import cost_note, magic_form
+from convmagic.views.card import MARKS, origin_note
+from convmagic.views.fixes import commands, cost_note, magic_form
 from convmagic.views.memory import moment
-from convmagic.views.mismatch import is_only_of_shapes, mismatch_lines
 from convmagic.views.plan import plan_lines
-from convmagic.views.status import commands
 
 
 def printable(text: str) -> str:

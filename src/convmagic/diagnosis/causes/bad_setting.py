@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from convmagic.diagnosis.rank import Rank, Stage
+from convmagic.diagnosis.causes import Rank, Stage
 from convmagic.model import settings
 from convmagic.model.evidence import Evidence, Install
 from convmagic.model.fix import Env, Fix, SetVariables, ShowCommand
 from convmagic.model.gpu_memory import gpu_memory
-from convmagic.model.messages import Driver, Mismatch, Missing, Setting
+from convmagic.model.meanings import Meaning
+from convmagic.model.messages import BadSetting, DriverFault, Missing, VersionMismatch
 from convmagic.model.report import Finding
-from convmagic.model.signs import Sign
 from convmagic.model.units import GIB, plural, release, size
 
 CAUSE = "bad-setting"
@@ -22,19 +22,25 @@ RANK = Rank(Stage.SETUP, 10)
 _ON_CPU = "so JAX runs on the CPU"
 _ALLOCATORS = {"default": (), "bfc": (), "platform": (), "cuda_async": (), "vmm": (0, 10), "address": (0, 11)}
 _SPELLINGS = (*settings.RELEVANT, "JAX_PLATFORM_NAME", "TF_XLA_FLAGS", "XLA_PYTHON_CLIENT_COLLECTIVE_MEM_SIZE_MB")
-_FROM_LOG: dict[Sign, tuple[str, str | None]] = {
-    Setting.FLAGS: ("XLA_FLAGS holds {flag}, which XLA does not take, and that kills the process.", settings.XLA_FLAGS),
-    Setting.ALLOCATOR: (f"{settings.ALLOCATOR} names no allocator, {_ON_CPU}.", settings.ALLOCATOR),
-    Setting.FRACTIONS: (f"Both memory fraction variables are set, {_ON_CPU}.", settings.FRACTIONS[0]),
-    Setting.FRACTION: (f"The memory fraction is not a number such as 0.8, {_ON_CPU}.", settings.FRACTIONS[0]),
-    Setting.PERCENT: (
+_FROM_LOG: dict[Meaning, tuple[str, str | None]] = {
+    BadSetting.FLAGS: (
+        "XLA_FLAGS holds {flag}, which XLA does not take, and that kills the process.",
+        settings.XLA_FLAGS,
+    ),
+    BadSetting.ALLOCATOR: (f"{settings.ALLOCATOR} names no allocator, {_ON_CPU}.", settings.ALLOCATOR),
+    BadSetting.FRACTIONS: (f"Both memory fraction variables are set, {_ON_CPU}.", settings.FRACTIONS[0]),
+    BadSetting.FRACTION: (f"The memory fraction is not a number such as 0.8, {_ON_CPU}.", settings.FRACTIONS[0]),
+    BadSetting.PERCENT: (
         "The pool asked for far more than a GPU has. Most likely its fraction is set to a percentage: 80 for 0.8.",
         settings.FRACTIONS[0],
     ),
-    Setting.TF_FLAGS: ("TF_XLA_FLAGS holds {flag}, which XLA does not take.", "TF_XLA_FLAGS"),
-    Setting.DEVICE: ("A GPU number, in the code or in CUDA_VISIBLE_DEVICES, names no GPU.", settings.VISIBLE_DEVICES),
-    Setting.PLATFORMS: ("JAX_PLATFORMS asks for a backend that is not there.", settings.PLATFORMS),
-    Setting.TORCH_ALLOCATOR: ("{variable} holds something that PyTorch does not take.", None),
+    BadSetting.TF_FLAGS: ("TF_XLA_FLAGS holds {flag}, which XLA does not take.", "TF_XLA_FLAGS"),
+    BadSetting.DEVICE: (
+        "A GPU number, in the code or in CUDA_VISIBLE_DEVICES, names no GPU.",
+        settings.VISIBLE_DEVICES,
+    ),
+    BadSetting.PLATFORMS: ("JAX_PLATFORMS asks for a backend that is not there.", settings.PLATFORMS),
+    BadSetting.TORCH_ALLOCATOR: ("{variable} holds something that PyTorch does not take.", None),
 }
 
 
@@ -185,36 +191,40 @@ def _too_late(evidence: Evidence, install: Install) -> Iterator[_Problem]:
 
 
 def _from_log(evidence: Evidence) -> list[Finding]:
-    signal = evidence.signal(Setting)
+    message = evidence.message(BadSetting)
     # A plugin that fails for any reason leaves its backend unknown.
-    if signal is None or (signal.means(Setting.PLATFORMS) and evidence.signal(Missing, Mismatch, Driver)):
+    if message is None or (
+        message.means(BadSetting.PLATFORMS) and evidence.message(Missing, VersionMismatch, DriverFault)
+    ):
         return []
-    if signal.means(Setting.WORKSPACE_CONFIG):
+    if message.means(BadSetting.WORKSPACE_CONFIG):
         env: Env = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
         fix = Fix(
             "correct-settings", "with cuBLAS's workspace set", "Makes cuBLAS repeatable.", action=SetVariables(env)
         )
-        return [Finding(CAUSE, "Deterministic algorithms need CUBLAS_WORKSPACE_CONFIG.", (signal.cited,), (fix,))]
-    if signal.means(Setting.UNIFIED):
+        return [Finding(CAUSE, "Deterministic algorithms need CUBLAS_WORKSPACE_CONFIG.", (message.cited,), (fix,))]
+    if message.means(BadSetting.UNIFIED):
         env = {settings.UNIFIED_MEMORY: None, **dict.fromkeys(settings.FRACTIONS)}
         change = "JAX then stays within the GPU. Or keep it, with a fraction that this machine's RAM can cover."
         fix = Fix("correct-settings", "without unified memory", change, action=SetVariables(env))
         summary = "Unified memory, which lets the pool spill into RAM, is on, and the driver refused that much of it."
         how = "WSL has no unified memory. Elsewhere, compare the size that was refused with the job's RAM."
-        return [Finding(CAUSE, summary, (signal.cited,), (fix,), ("host-memory",), how, "settings")]
-    summary, variable = _FROM_LOG[signal.sign]
+        return [Finding(CAUSE, summary, (message.cited,), (fix,), ("host-memory",), how, "settings")]
+    summary, variable = _FROM_LOG[message.meaning]
     variable = variable or settings.torch_allocator(evidence.env)
     change = "Or correct the value where you set it."
     fix = Fix("correct-settings", f"without {variable}", change, action=SetVariables({variable: None}))
-    summary = summary.format(variable=variable, **signal.values)
-    if signal.means(Setting.FLAGS, Setting.TF_FLAGS):
+    summary = summary.format(variable=variable, **message.values)
+    if message.means(BadSetting.FLAGS, BadSetting.TF_FLAGS):
         flags = list(
-            dict.fromkeys(f for s in evidence.signals if s.sign is signal.sign for f in s.values["flag"].split())
+            dict.fromkeys(
+                f for s in evidence.messages if s.meaning is message.meaning for f in s.values["flag"].split()
+            )
         )
-        summary = _FROM_LOG[signal.sign][0].format(flag=" and ".join(flags)) + _dash_hint("".join(flags))
+        summary = _FROM_LOG[message.meaning][0].format(flag=" and ".join(flags)) + _dash_hint("".join(flags))
         fix = _without_flags(evidence, variable, flags)
-    finding = Finding(CAUSE, summary, (signal.cited,), (fix,), topic="settings")
-    if signal.means(Setting.PLATFORMS):
+    finding = Finding(CAUSE, summary, (message.cited,), (fix,), topic="settings")
+    if message.means(BadSetting.PLATFORMS):
         how = "If it asks for cuda or gpu, pip list | grep jax shows whether JAX's CUDA plugin is installed."
         finding = replace(finding, alternatives=("library-missing",), how_to_tell=how)
     return [finding]

@@ -1,7 +1,7 @@
 """A check finds that JAX can run, but that others leave it little of the GPU."""
 
 from convmagic.diagnosis import forecast, shared_fixes
-from convmagic.diagnosis.rank import Rank, Stage
+from convmagic.diagnosis.causes import Rank, Stage
 from convmagic.model.evidence import Evidence
 from convmagic.model.gpu_memory import gpu_memory, once_started
 from convmagic.model.report import Finding

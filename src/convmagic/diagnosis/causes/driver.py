@@ -3,12 +3,12 @@
 from dataclasses import replace
 
 from convmagic.diagnosis import builds
-from convmagic.diagnosis.rank import Rank, Stage
+from convmagic.diagnosis.causes import Rank, Stage
 from convmagic.model.evidence import Evidence
 from convmagic.model.fix import Fix, ShowCommand
-from convmagic.model.messages import Clue, Driver, DriverFull
+from convmagic.model.meanings import Meaning
+from convmagic.model.messages import Circumstance, DriverFault, DriverFull
 from convmagic.model.report import Finding
-from convmagic.model.signs import Sign
 from convmagic.model.units import release
 
 CAUSE = "driver"
@@ -50,21 +50,22 @@ _TOO_OLD = (
     "library-mismatch",
     "nvidia-smi shows the driver's CUDA version. If that is the build's, a newer CUDA library was loaded.",
 )
-# sign -> (the cause that stays open, how to tell)
+# meaning -> (the cause that stays open, how to tell)
 _DOUBTS = {
-    Driver.NO_DEVICE: ("bad-setting", "If nvidia-smi lists a GPU, look at CUDA_VISIBLE_DEVICES."),
-    Driver.OLD: _TOO_OLD,
-    Driver.SYMBOL: _TOO_OLD,
+    DriverFault.NO_DEVICE: ("bad-setting", "If nvidia-smi lists a GPU, look at CUDA_VISIBLE_DEVICES."),
+    DriverFault.OLD: _TOO_OLD,
+    DriverFault.SYMBOL: _TOO_OLD,
 }
 # Most telling first: a failed cuInit follows from any of the others.
 _SUMMARIES = {
-    Driver.STALE: "The driver's kernel module and its libraries are different versions.",
-    Driver.OLD: "The driver is older than the CUDA that this build uses.",
-    Driver.SYMBOL: "CUDA asked for a function that is not there. Most likely the driver is older than its libraries.",
-    Driver.FABRIC: "The driver is loaded, but the GPUs are not ready.",
-    Driver.CONTAINER: "The container cannot reach the host's GPU.",
-    Driver.NO_DEVICE: "CUDA sees no GPU. Either the driver has none, or CUDA_VISIBLE_DEVICES hides it.",
-    Driver.ABSENT: "The driver is missing or does not answer.",
+    DriverFault.STALE: "The driver's kernel module and its libraries are different versions.",
+    DriverFault.OLD: "The driver is older than the CUDA that this build uses.",
+    DriverFault.SYMBOL: "CUDA asked for a function that is not there. Most likely the driver is older "
+    "than its libraries.",
+    DriverFault.FABRIC: "The driver is loaded, but the GPUs are not ready.",
+    DriverFault.CONTAINER: "The container cannot reach the host's GPU.",
+    DriverFault.NO_DEVICE: "CUDA sees no GPU. Either the driver has none, or CUDA_VISIBLE_DEVICES hides it.",
+    DriverFault.ABSENT: "The driver is missing or does not answer.",
 }
 
 
@@ -72,7 +73,7 @@ def diagnose(evidence: Evidence) -> list[Finding]:
     if install := evidence.install:
         if install.driver_mismatched:
             facts = (f"NVML says: {install.driver_error}",)
-            return [Finding(CAUSE, _SUMMARIES[Driver.STALE], facts, _for_stale(evidence), topic="gpu")]
+            return [Finding(CAUSE, _SUMMARIES[DriverFault.STALE], facts, _for_stale(evidence), topic="gpu")]
         if not install.gpu_count or not evidence.gpus:
             return []  # a machine without a GPU is no problem, and a hidden GPU is a setting
         cuda = builds.installed_cuda(evidence)
@@ -81,28 +82,28 @@ def diagnose(evidence: Evidence) -> list[Finding]:
             summary = f"Driver {install.driver} is too old for CUDA {cuda}, which needs {builds.OLDEST_DRIVER[cuda]}."
             older = () if builds.driver_too_old(evidence, 12) else builds.use_cuda_12(evidence)
             return [Finding(CAUSE, summary, fixes=(*older, _upgrade(evidence)), topic="gpu")]
-    for sign, summary in _SUMMARIES.items():
-        if (signal := evidence.signal(sign)) and not evidence.signal(DriverFull):
-            other, how = _DOUBTS.get(sign, (None, None))
-            fixes = _fixes(sign, evidence)
-            return [Finding(CAUSE, summary, (signal.cited,), fixes, (other,) if other else (), how, "gpu")]
+    for meaning, summary in _SUMMARIES.items():
+        if (message := evidence.message(meaning)) and not evidence.message(DriverFull):
+            other, how = _DOUBTS.get(meaning, (None, None))
+            fixes = _fixes(meaning, evidence)
+            return [Finding(CAUSE, summary, (message.cited,), fixes, (other,) if other else (), how, "gpu")]
     return []
 
 
-def _fixes(sign: Sign, evidence: Evidence) -> tuple[Fix, ...]:
-    if sign is Driver.STALE:
+def _fixes(meaning: Meaning, evidence: Evidence) -> tuple[Fix, ...]:
+    if meaning is DriverFault.STALE:
         return _for_stale(evidence)
-    if sign in (Driver.OLD, Driver.SYMBOL):
+    if meaning in (DriverFault.OLD, DriverFault.SYMBOL):
         return (_upgrade(evidence),)
-    own: dict[Sign, Fix] = {Driver.FABRIC: _FABRIC, Driver.CONTAINER: _TOOLKIT}
-    return (own.get(sign) or builds.test_driver(evidence),)
+    own: dict[Meaning, Fix] = {DriverFault.FABRIC: _FABRIC, DriverFault.CONTAINER: _TOOLKIT}
+    return (own.get(meaning) or builds.test_driver(evidence),)
 
 
 def _for_stale(evidence: Evidence) -> tuple[Fix, ...]:
     if evidence.runs_in:
         return (_HOST_DRIVER,) if evidence.runs_in == "container" else (_OTHER_NODE, _HOST_DRIVER)
     # An update stays in its series as a rule, and an image brings whichever it was built with.
-    versions = evidence.signal(Clue.DRIVER_VERSIONS)
+    versions = evidence.message(Circumstance.DRIVER_VERSIONS)
     other_series = versions and len({release(version, 1) for version in versions.values.values()}) > 1
     return (_HOST_DRIVER, _REBOOT) if other_series else (_REBOOT, _HOST_DRIVER)
 

@@ -1,13 +1,12 @@
 """The pool has the bytes, but not in one piece."""
 
 from convmagic.diagnosis import shared_fixes
-from convmagic.diagnosis.jax_shortage import JaxShortage, jax_shortage
-from convmagic.diagnosis.other_shortage import OtherShortage, other_shortage
-from convmagic.diagnosis.rank import Rank, Stage
+from convmagic.diagnosis.causes import Rank, Stage
+from convmagic.diagnosis.shortage import JaxShortage, OtherShortage, jax_shortage, other_shortage
 from convmagic.model import settings
 from convmagic.model.evidence import Evidence
 from convmagic.model.fix import Env, Fix, SetVariables
-from convmagic.model.messages import Reading
+from convmagic.model.messages import Figure
 from convmagic.model.report import Finding
 from convmagic.model.units import size, sizes_apart
 
@@ -50,7 +49,7 @@ def diagnose(evidence: Evidence) -> Finding | None:
 
 def _idle_at_the_failure(memory: JaxShortage) -> int:
     """At least. Older JAX reports no largest piece, but logs its pool as 100 marks, with `_` for a free one."""
-    picture = memory.evidence.signal(Reading.OCCUPANCY)
+    picture = memory.evidence.message(Figure.OCCUPANCY)
     return memory.pool * picture.values["map"].count("_") // 100 if picture else 0
 
 

@@ -3,14 +3,13 @@
 from dataclasses import replace
 
 from convmagic.diagnosis import shared_fixes
+from convmagic.diagnosis.causes import Rank, Stage
 from convmagic.diagnosis.frameworks import EMPTY_CACHE
-from convmagic.diagnosis.jax_shortage import JaxShortage, jax_shortage, where_short
-from convmagic.diagnosis.other_shortage import OtherShortage, other_shortage
-from convmagic.diagnosis.rank import Rank, Stage
+from convmagic.diagnosis.shortage import JaxShortage, OtherShortage, jax_shortage, other_shortage, where_short
 from convmagic.model.evidence import Evidence
 from convmagic.model.fix import Fix, ShowCode
 from convmagic.model.gpu_memory import CONTEXT, LEAST_ROOM, gpu_memory
-from convmagic.model.messages import BackendFailed, Clue, GpuError, PoolRefused, Reading
+from convmagic.model.messages import BackendFailed, Circumstance, Figure, GpuError, PoolRefused
 from convmagic.model.report import Finding
 from convmagic.model.units import size
 
@@ -22,10 +21,10 @@ def diagnose(evidence: Evidence) -> Finding | None:
     if other := other_shortage(evidence):
         return _in_other_framework(other) if other.is_crowded else None
     memory = jax_shortage(evidence)
-    if abort := evidence.signal(GpuError.REGROW):
+    if abort := evidence.message(GpuError.REGROW):
         summary = "Something else held the GPU when JAX took its pool, and XLA aborts when such a pool grows later."
         return Finding(CAUSE, summary, (abort.cited,), (shared_fixes.find_others("Then start JAX anew."),))
-    if memory is None and (busy := evidence.signal(GpuError.BUSY)):
+    if memory is None and (busy := evidence.message(GpuError.BUSY)):
         summary = "The GPU could not be opened. Another process has filled it, or holds it in exclusive mode."
         how = "If nvidia-smi shows no process on that GPU, or fails, the driver is at fault."
         return Finding(CAUSE, summary, (busy.cited,), (shared_fixes.find_others("Then run again."),), ("driver",), how)
@@ -33,7 +32,7 @@ def diagnose(evidence: Evidence) -> Finding | None:
         return _from_log(evidence)
     if memory.free is None:
         return _refused(memory)
-    never_started = evidence.signal(BackendFailed) is not None
+    never_started = evidence.message(BackendFailed) is not None
     if memory.shortage.where == "pool":
         need, shortfall = memory.need, memory.need - memory.largest_pool
         left = "JAX needs {} and could get {}".format(*memory.need_against(memory.reach))
@@ -136,8 +135,8 @@ def _gone_since(memory: JaxShortage) -> Finding:
 
 
 def _from_log(evidence: Evidence) -> Finding | None:
-    short, refused = where_short(evidence), evidence.signal(PoolRefused, BackendFailed)
-    if short and (taken := evidence.signal(Clue.TENSORFLOW_HAS_GPU)):
+    short, refused = where_short(evidence), evidence.message(PoolRefused, BackendFailed)
+    if short and (taken := evidence.message(Circumstance.TENSORFLOW_HAS_GPU)):
         summary = (
             "JAX ran out of memory on a GPU that TensorFlow had opened, and TensorFlow takes nearly all by default."
         )
@@ -161,7 +160,7 @@ def _from_log(evidence: Evidence) -> Finding | None:
 def _in_other_framework(memory: OtherShortage) -> Finding:
     evidence, foreign = memory.evidence, memory.foreign
     if memory.where == "start":
-        free, total = evidence.reading(Reading.FREE_AT_START) or 0, evidence.reading(Reading.TOTAL) or 0
+        free, total = evidence.reading(Figure.FREE_AT_START) or 0, evidence.reading(Figure.TOTAL) or 0
         lead, foreign = (
             f"Only {size(free)} of the GPU's {size(total)} was free when {memory.name} started.",
             total - free,
@@ -176,5 +175,5 @@ def _in_other_framework(memory: OtherShortage) -> Finding:
         return Finding(CAUSE, summary, memory.facts, tuple(shared_fixes.grow_on_demand(evidence)))
     summary = f"{lead} Other processes, or another framework in this one, hold {size(foreign)}."
     stop = shared_fixes.stop(memory.gpu.others, foreign // 2, "Then run it again.")
-    beside_jax = evidence.signal(Clue.JAX) and not evidence.gpus
+    beside_jax = evidence.message(Circumstance.JAX) and not evidence.gpus
     return Finding(CAUSE, summary, memory.facts, (*(shared_fixes.grow_on_demand(evidence) if beside_jax else ()), stop))

@@ -1,15 +1,22 @@
 """The framework's own pool leaves no memory outside it for cuDNN, cuBLAS or kernel code."""
 
 from convmagic.diagnosis import shared_fixes
+from convmagic.diagnosis.causes import Rank, Stage
 from convmagic.diagnosis.frameworks import traits
-from convmagic.diagnosis.jax_shortage import JaxShortage, jax_shortage, where_short
-from convmagic.diagnosis.other_shortage import OtherShortage, other_shortage
-from convmagic.diagnosis.rank import Rank, Stage
+from convmagic.diagnosis.shortage import JaxShortage, OtherShortage, jax_shortage, other_shortage, where_short
 from convmagic.model import settings
 from convmagic.model.evidence import Evidence, Shortage
 from convmagic.model.fix import Fix, SetVariables
 from convmagic.model.gpu_memory import LEAST_ROOM
-from convmagic.model.messages import BackendFailed, Clue, DriverFull, GpuError, LibraryFailed, NoAlgorithm, PoolRefused
+from convmagic.model.messages import (
+    BackendFailed,
+    Circumstance,
+    DriverFull,
+    GpuError,
+    LibraryFailed,
+    NoAlgorithm,
+    PoolRefused,
+)
 from convmagic.model.report import Finding
 from convmagic.model.units import size
 
@@ -70,10 +77,10 @@ def _summary_without_readings(name: str, certain: bool) -> str:
 
 
 def _from_log(evidence: Evidence, short: Shortage) -> Finding | None:
-    if evidence.signal(PoolRefused, BackendFailed, GpuError.BUSY, GpuError.REGROW, Clue.TENSORFLOW_HAS_GPU):
+    if evidence.message(PoolRefused, BackendFailed, GpuError.BUSY, GpuError.REGROW, Circumstance.TENSORFLOW_HAS_GPU):
         return None  # JAX did not get its pool, so someone else was there first
     summary = _summary_without_readings("JAX", certain=True)
-    if evidence.signal(DriverFull.ELSEWHERE):
+    if evidence.message(DriverFull.ELSEWHERE):
         summary = (
             "A library found no GPU memory. If JAX runs beside it, its pool has taken 75%; else something else has."
         )
@@ -83,7 +90,7 @@ def _from_log(evidence: Evidence, short: Shortage) -> Finding | None:
         (short.fact,),
         tuple(shared_fixes.room_without_readings(evidence)),
         alternatives=("gpu-contention", "out-of-memory")
-        if evidence.signal(DriverFull.ELSEWHERE)
+        if evidence.message(DriverFull.ELSEWHERE)
         else ("gpu-contention",),
         how_to_tell="Run nvidia-smi while the failed process is alive, and see who holds the memory.",
     )
@@ -127,15 +134,15 @@ def _in_other_framework(memory: OtherShortage) -> Finding | None:
     if not memory.is_measured:
         less = shared_fixes.shrink(evidence)
         # A framework with a cache empties it by itself before it gives up on an algorithm.
-        wants_less = framework.has_cache and memory.signal.means(NoAlgorithm)
+        wants_less = framework.has_cache and memory.message.means(NoAlgorithm)
         return Finding(
             CAUSE,
-            _summary_without_readings(memory.name, certain=memory.signal.means(DriverFull)),
+            _summary_without_readings(memory.name, certain=memory.message.means(DriverFull)),
             memory.facts,
             (*less, *make_room)
             if wants_less
             else (*make_room, shared_fixes.find_others("See who else is there."), *less),
-            ("gpu-contention", "library-mismatch" if memory.signal.means(LibraryFailed) else "out-of-memory"),
+            ("gpu-contention", "library-mismatch" if memory.message.means(LibraryFailed) else "out-of-memory"),
             "Run nvidia-smi while the failed process is alive, and see who holds the memory.",
         )
     if memory.has_idle_cache:

@@ -1,10 +1,10 @@
 """The machine's RAM ran out, not the GPU's memory."""
 
 from convmagic.diagnosis import shared_fixes
+from convmagic.diagnosis.causes import Rank, Stage
 from convmagic.diagnosis.frameworks import traits
-from convmagic.diagnosis.rank import Rank, Stage
 from convmagic.model import settings
-from convmagic.model.evidence import Evidence, Host, Shortage, Signal
+from convmagic.model.evidence import Evidence, HostMemory, LogMessage, Shortage
 from convmagic.model.fix import Fix, SetVariables
 from convmagic.model.messages import HostFull, PinnedHostFull
 from convmagic.model.report import Finding
@@ -31,22 +31,22 @@ _MORE_SHARED = (
 
 
 def diagnose(evidence: Evidence) -> Finding | None:
-    signal = evidence.signal(HostFull, PinnedHostFull)
-    short = evidence.foreseen or (Shortage("ram", signal.cited, signal.size) if signal else None)
+    message = evidence.message(HostFull, PinnedHostFull)
+    short = evidence.foreseen or (Shortage("ram", message.cited, message.size) if message else None)
     if short is None or not evidence.on_host:
         return None
-    host, facts = evidence.host or Host(), [short.fact]
-    if signal and signal.means(PinnedHostFull.LOADER):
+    host, facts = evidence.host or HostMemory(), [short.fact]
+    if message and message.means(PinnedHostFull.LOADER):
         summary = "A data loader could not pin a batch, that is, lock it in RAM for the GPU."
         how = "WSL allows little pinned RAM. Pinning also opens the first GPU, which fails if that one is full."
         return Finding(CAUSE, summary, tuple(facts), (_NO_PINNING,), ("gpu-contention",), how)
-    if signal and signal.means(PinnedHostFull):
-        return _pinned(evidence, signal, host, facts)
-    if shared := evidence.signal(HostFull.SHARED):
+    if message and message.means(PinnedHostFull):
+        return _pinned(evidence, message, host, facts)
+    if shared := evidence.message(HostFull.SHARED):
         summary = "A data loader's workers ran out of shared memory, the part of RAM in which they hand over batches."
         return Finding(CAUSE, summary, (shared.cited,), _MORE_SHARED)
-    if signal and signal.means(HostFull.KILLED, HostFull.MAYBE_KILLED):
-        return _killed(evidence, evidence.signal(HostFull.KILLED) or signal)
+    if message and message.means(HostFull.KILLED, HostFull.MAYBE_KILLED):
+        return _killed(evidence, evidence.message(HostFull.KILLED) or message)
     if leak := _leak(evidence, host):
         return leak
     need = max(short.size or 0, evidence.program_bytes or 0)
@@ -72,21 +72,21 @@ def diagnose(evidence: Evidence) -> Finding | None:
         facts.append(f"With its working space, the program needs {size(need)}.")
     if evidence.gpus and not evidence.gpus_in_use and evidence.framework == "jax":
         facts.append("This machine has a GPU, but JAX has put nothing on it. Check jax.devices().")
-    elif evidence.origin == "log" and signal and signal.means(HostFull.JAX_CPU):
+    elif evidence.origin == "log" and message and message.means(HostFull.JAX_CPU):
         facts.append("This is the message of JAX's CPU backend. If it should run on a GPU, check jax.devices().")
     return Finding(CAUSE, summary, tuple(facts), tuple(fixes))
 
 
-def _killed(evidence: Evidence, signal: Signal) -> Finding:
-    if signal.means(HostFull.KILLED):
+def _killed(evidence: Evidence, message: LogMessage) -> Finding:
+    if message.means(HostFull.KILLED):
         summary, how = "The system killed the job for using too much RAM. The GPU's memory is not at fault.", None
     else:
         summary = "The job, or a worker, died with no error of its own. Most often the system has killed it for RAM."
         how = "dmesg -T | grep -i 'killed process' shows whether it did. A time limit or a person can do the same."
-    return Finding(CAUSE, summary, (signal.cited,), (shared_fixes.more_ram(evidence), _LESS_RAM), how_to_tell=how)
+    return Finding(CAUSE, summary, (message.cited,), (shared_fixes.more_ram(evidence), _LESS_RAM), how_to_tell=how)
 
 
-def _leak(evidence: Evidence, host: Host) -> Finding | None:
+def _leak(evidence: Evidence, host: HostMemory) -> Finding | None:
     """A holder that gains an array each step, and so would fill any RAM."""
     room = (host.own or 0) + (host.available or 0)
     holder = next((holder for holder in evidence.holders if holder.repeats and holder.bytes > room / 2 > 0), None)
@@ -100,15 +100,15 @@ def _leak(evidence: Evidence, host: Host) -> Finding | None:
         *shared_fixes.drop_tracebacks(evidence, room // 10),
     )
     summary = f"{holder.name} holds {plural(holder.count, 'array')}, {size(holder.bytes)} of RAM, and no more fitted."
-    return Finding(CAUSE, summary, tuple(s.cited for s in evidence.signals if s.means(HostFull))[:1], fixes)
+    return Finding(CAUSE, summary, tuple(s.cited for s in evidence.messages if s.means(HostFull))[:1], fixes)
 
 
-def _pinned(evidence: Evidence, signal: Signal, host: Host, facts: list[str]) -> Finding:
+def _pinned(evidence: Evidence, message: LogMessage, host: HostMemory, facts: list[str]) -> Finding:
     setting = evidence.env.get(settings.PINNED_HOST_LIMIT, "")
     limit = int(setting) if setting.isdecimal() else _DEFAULT_PINNED_GIB
     possible = int(((host.available or 0) + (host.own or 0)) * 0.8) // GIB
     fixes = shared_fixes.shrink(evidence)
-    if evidence.framework == "jax" and possible * GIB >= limit * GIB + (signal.size or 0):
+    if evidence.framework == "jax" and possible * GIB >= limit * GIB + (message.size or 0):
         larger = Fix(
             "larger-host-pool",
             "with more pinned RAM",

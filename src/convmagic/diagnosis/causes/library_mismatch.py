@@ -4,29 +4,32 @@ import os
 from collections.abc import Iterator
 
 from convmagic.diagnosis import builds
+from convmagic.diagnosis.causes import Rank, Stage
 from convmagic.diagnosis.frameworks import traits
-from convmagic.diagnosis.jax_shortage import free_memory
-from convmagic.diagnosis.rank import Rank, Stage
+from convmagic.diagnosis.shortage import free_memory
 from convmagic.model import settings
 from convmagic.model.evidence import CudnnCopy, Evidence, Install
 from convmagic.model.fix import Fix, SetVariables
 from convmagic.model.gpu_memory import LEAST_ROOM
-from convmagic.model.messages import DriverFull, LibraryFailed, Mismatch, PoolFull
+from convmagic.model.meanings import Meaning
+from convmagic.model.messages import DriverFull, LibraryFailed, PoolFull, VersionMismatch
 from convmagic.model.report import Finding
-from convmagic.model.signs import Sign
 from convmagic.model.units import release, size
 
 CAUSE = "library-mismatch"
 RANK = Rank(Stage.SETUP, 40)
-_SUMMARIES: dict[Sign, str] = {
-    Mismatch.CUDNN: "The cuDNN that loaded is not one that {name} was built for.",
-    Mismatch.SYMBOL: "Parts of two different CUDA or cuDNN installations were loaded together.",
-    Mismatch.RUNTIME: "The CUDA that {name} was built for did not load. Another major version is installed, or none.",
-    Mismatch.CUDA: "A CUDA library is older than the one that {name} was built with.",
-    Mismatch.PLUGIN: "jax, jaxlib and the CUDA plugin are from different releases.",
-    Mismatch.LOADING: "JAX failed as it loaded its compiled parts. Most likely one of them is not for this release.",
-    Mismatch.OPERATION: "A GPU operation is unknown: its plugin is of another release, or was built without CUDA.",
-    Mismatch.PTXAS: "The ptxas or nvlink that was found is not a version that {name} can use.",
+_SUMMARIES: dict[Meaning, str] = {
+    VersionMismatch.CUDNN: "The cuDNN that loaded is not one that {name} was built for.",
+    VersionMismatch.SYMBOL: "Parts of two different CUDA or cuDNN installations were loaded together.",
+    VersionMismatch.RUNTIME: "The CUDA that {name} was built for did not load. Another major version is "
+    "installed, or none.",
+    VersionMismatch.CUDA: "A CUDA library is older than the one that {name} was built with.",
+    VersionMismatch.PLUGIN: "jax, jaxlib and the CUDA plugin are from different releases.",
+    VersionMismatch.LOADING: "JAX failed as it loaded its compiled parts. Most likely one of them is not "
+    "for this release.",
+    VersionMismatch.OPERATION: "A GPU operation is unknown: its plugin is of another release, or was built "
+    "without CUDA.",
+    VersionMismatch.PTXAS: "The ptxas or nvlink that was found is not a version that {name} can use.",
 }
 
 
@@ -122,20 +125,22 @@ def _cudnn(evidence: Evidence, install: Install) -> Iterator[Finding]:
 def _from_log(evidence: Evidence) -> Iterator[Finding]:
     name = traits(evidence).name
     fixes: tuple[Fix, ...] = (builds.reinstall(evidence), builds.UNSHADOW)
-    if signal := evidence.signal(Mismatch):
-        summary = _SUMMARIES[signal.sign].format(name=name)
-        if loaded := signal.values.get("loaded"):
-            summary = f"cuDNN {loaded} loaded, but {name} was built with {signal.values['built']}."
-        if signal.means(Mismatch.SYMBOL) or (signal.means(Mismatch.CUDNN) and traits(evidence).pins_cudnn):
+    if message := evidence.message(VersionMismatch):
+        summary = _SUMMARIES[message.meaning].format(name=name)
+        if loaded := message.values.get("loaded"):
+            summary = f"cuDNN {loaded} loaded, but {name} was built with {message.values['built']}."
+        if message.means(VersionMismatch.SYMBOL) or (
+            message.means(VersionMismatch.CUDNN) and traits(evidence).pins_cudnn
+        ):
             fixes = fixes[::-1]
-        elif signal.means(Mismatch.PTXAS):
+        elif message.means(VersionMismatch.PTXAS):
             fixes = (builds.FIND_PTXAS, fixes[0])
-        elif signal.means(Mismatch.PLUGIN, Mismatch.LOADING, Mismatch.OPERATION):
+        elif message.means(VersionMismatch.PLUGIN, VersionMismatch.LOADING, VersionMismatch.OPERATION):
             fixes = fixes[:1]
-        yield Finding(CAUSE, summary, (signal.cited,), fixes, topic="cudnn")
+        yield Finding(CAUSE, summary, (message.cited,), fixes, topic="cudnn")
         return
-    failed, free = evidence.signal(LibraryFailed.START), free_memory(evidence)
-    if evidence.broken_setup or evidence.signal(DriverFull, PoolFull):
+    failed, free = evidence.message(LibraryFailed.START), free_memory(evidence)
+    if evidence.broken_setup or evidence.message(DriverFull, PoolFull):
         return
     if failed and free is not None and free >= LEAST_ROOM:
         yield Finding(

@@ -4,11 +4,11 @@ import re
 from dataclasses import replace
 
 from convmagic.diagnosis import builds
+from convmagic.diagnosis.causes import Rank, Stage
 from convmagic.diagnosis.frameworks import traits
-from convmagic.diagnosis.rank import Rank, Stage
 from convmagic.model.evidence import Evidence
 from convmagic.model.fix import Fix, ShowCommand
-from convmagic.model.messages import CpuFallback, Driver, Mismatch, Missing
+from convmagic.model.messages import CpuFallback, DriverFault, Missing, VersionMismatch
 from convmagic.model.report import Finding
 
 CAUSE = "library-missing"
@@ -22,19 +22,19 @@ def diagnose(evidence: Evidence) -> Finding | None:
     if install and install.gpu_count and not install.cuda_majors and "cuda" not in install.packages.get("jaxlib", ""):
         summary = "JAX runs on the CPU, because its CUDA plugin is not installed."
         return Finding(CAUSE, summary, fixes=(fix,), topic="packages")
-    signal = evidence.signal(Missing)
-    if signal is None or evidence.signal(Mismatch.SYMBOL):
+    message = evidence.message(Missing)
+    if message is None or evidence.message(VersionMismatch.SYMBOL):
         return _unexplained_fallback(evidence)
-    file = re.search(r"(?:lib(?:cu|nv)\w*\.so[.\d]*|\w+\.dll)(?=: cannot|')", signal.quote)
-    library = file[0] if file else signal.values.get("library") or "a part of CUDA or cuDNN"
-    if evidence.signal(Driver) and library in _DRIVER_FILES:
+    file = re.search(r"(?:lib(?:cu|nv)\w*\.so[.\d]*|\w+\.dll)(?=: cannot|')", message.quote)
+    library = file[0] if file else message.values.get("library") or "a part of CUDA or cuDNN"
+    if evidence.message(DriverFault) and library in _DRIVER_FILES:
         return None
-    if signal.means(Missing.NVCC):
+    if message.means(Missing.NVCC):
         summary = f"{name} cannot find ptxas or libdevice, which come with CUDA's compiler."
         change = f"{fix.change} They are in the package nvidia-cuda-nvcc. With a CUDA of your own, name its folder "
         fix = replace(fix, change=change + "in XLA_FLAGS=--xla_gpu_cuda_data_dir=FOLDER instead.")
-        return Finding(CAUSE, summary, (signal.cited,), (fix,), topic="packages")
-    if evidence.signal(Missing.DRIVER_LINK):
+        return Finding(CAUSE, summary, (message.cited,), (fix,), topic="packages")
+    if evidence.message(Missing.DRIVER_LINK):
         link = Fix(
             "driver-link",
             "Put the driver's folder on the library path",
@@ -42,13 +42,13 @@ def diagnose(evidence: Evidence) -> Finding | None:
             action=ShowCommand("ldconfig -p | grep libcuda.so"),
         )
         how = "If nvidia-smi fails too, the driver itself is missing."
-        return Finding(CAUSE, "The driver's libcuda.so is not found.", (signal.cited,), (link,), ("driver",), how)
+        return Finding(CAUSE, "The driver's libcuda.so is not found.", (message.cited,), (link,), ("driver",), how)
     return Finding(
         CAUSE,
         f"{name} cannot load {library}. Either it is not installed, or another version is.",
-        (signal.cited,),
+        (message.cited,),
         # A library that needs another copy's symbols fails to load, although its file is there.
-        (fix, builds.UNSHADOW) if evidence.signal(Missing.UNLOADABLE) else (fix,),
+        (fix, builds.UNSHADOW) if evidence.message(Missing.UNLOADABLE) else (fix,),
         alternatives=("library-mismatch",),
         how_to_tell="pip list | grep -i nvidia shows which versions are there.",
         topic="cudnn",
@@ -57,14 +57,14 @@ def diagnose(evidence: Evidence) -> Finding | None:
 
 def _unexplained_fallback(evidence: Evidence) -> Finding | None:
     """JAX blames a missing plugin whatever went wrong."""
-    signal = evidence.signal(CpuFallback)
-    if signal is None or (evidence.install and evidence.install.cuda_majors):
+    message = evidence.message(CpuFallback)
+    if message is None or (evidence.install and evidence.install.cuda_majors):
         return None
     return Finding(
         CAUSE,
         f"{traits(evidence).name} did not get the GPU. Most often its CUDA build is not installed, "
         "but a driver or a setting gives the same message.",
-        (signal.cited,),
+        (message.cited,),
         (builds.reinstall(evidence),),
         alternatives=("driver", "bad-setting"),
         how_to_tell="convmagic check names the reason."

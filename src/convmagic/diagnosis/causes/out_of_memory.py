@@ -1,16 +1,15 @@
 """The job, or what the notebook keeps alive, is too big for the GPU."""
 
 from convmagic.diagnosis import shared_fixes
-from convmagic.diagnosis.jax_shortage import JaxShortage, jax_shortage, where_short
-from convmagic.diagnosis.other_shortage import OtherShortage, other_shortage
-from convmagic.diagnosis.rank import Rank, Stage
+from convmagic.diagnosis.causes import Rank, Stage
+from convmagic.diagnosis.shortage import JaxShortage, OtherShortage, jax_shortage, other_shortage, where_short
 from convmagic.model.endings import Ending
 from convmagic.model.evidence import Evidence, Holder, Shortage
 from convmagic.model.fix import Fix, ShowCode
 from convmagic.model.gpu_memory import CONTEXT, LEAST_ROOM
-from convmagic.model.messages import PoolRefused, Reading
+from convmagic.model.meanings import Caution, Fault
+from convmagic.model.messages import Figure, PoolRefused
 from convmagic.model.report import Finding
-from convmagic.model.signs import Caution, Fault
 from convmagic.model.units import GIB, plural, size
 
 CAUSE = "out-of-memory"
@@ -129,8 +128,8 @@ def _leaking(memory: JaxShortage, leak: Holder) -> Finding:
 
 def _oversized_plan(evidence: Evidence) -> Finding | None:
     """XLA warns of it while compiling. Any other message in the log says more."""
-    plan = evidence.signal(Reading.PROGRAM)
-    if plan is None or evidence.origin != "log" or evidence.signal(Fault, Caution, PoolRefused):
+    plan = evidence.message(Figure.PROGRAM)
+    if plan is None or evidence.origin != "log" or evidence.message(Fault, Caution, PoolRefused):
         return None
     return Finding(
         CAUSE,
@@ -143,17 +142,17 @@ def _oversized_plan(evidence: Evidence) -> Finding | None:
 
 
 def _from_log(evidence: Evidence, short: Shortage, facts: tuple[str, ...] = ()) -> Finding:
-    figures = [signal for sign in (Reading.ALL_BUFFERS, Reading.ARGUMENTS) if (signal := evidence.signal(sign))]
+    figures = [message for meaning in (Figure.ALL_BUFFERS, Figure.ARGUMENTS) if (message := evidence.message(meaning))]
     ending = next((ending for ending in evidence.endings if "memory" in ending.line.lower()), None)
     asked = [f"It was asked for by {ending.asker}."] if ending and ending.asker else []
     summary, fixes = _one_array(evidence, short, ending) or _whole_program(evidence, short)
     alternatives, other = ("pool-too-small", "fragmentation"), "the pool is too small or in pieces"
-    if evidence.signal(PoolRefused):
+    if evidence.message(PoolRefused):
         alternatives, other = ("gpu-contention", "pool-too-small"), "something else holds a part of it"
     return Finding(
         CAUSE,
         f"{summary} Either the job is too big for the GPU, or {other}.",
-        facts or (short.fact, *(signal.cited for signal in figures), *asked),
+        facts or (short.fact, *(message.cited for message in figures), *asked),
         tuple(fixes),
         alternatives,
         "Run it alone on the GPU with XLA_PYTHON_CLIENT_ALLOCATOR=platform. If it still fails, the job is too big.",
@@ -164,8 +163,8 @@ def _one_array(evidence: Evidence, short: Shortage, ending: Ending | None) -> tu
     """A program's temporaries are one request too, so the size alone does not tell."""
     if not short.size or short.size < _LARGE_ARRAY:
         return None
-    program = evidence.reading(Reading.PROGRAM) or 0
-    is_result = evidence.signal(Reading.RESULTS_TOO_BIG) and abs(program - short.size) <= short.size / 1000
+    program = evidence.reading(Figure.PROGRAM) or 0
+    is_result = evidence.message(Figure.RESULTS_TOO_BIG) and abs(program - short.size) <= short.size / 1000
     if not (is_result or (ending and ending.makes_an_array)):
         return None
     asker = ending.asker if ending else None
@@ -181,9 +180,9 @@ def _one_array(evidence: Evidence, short: Shortage, ending: Ending | None) -> tu
 
 def _whole_program(evidence: Evidence, short: Shortage) -> tuple[str, list[Fix]]:
     summary = f"JAX's pool had no room for {f'{size(short.size)} more' if short.size else 'a request'}."
-    whole, arguments = evidence.reading(Reading.ALL_BUFFERS), evidence.reading(Reading.ARGUMENTS)
+    whole, arguments = evidence.reading(Figure.ALL_BUFFERS), evidence.reading(Figure.ARGUMENTS)
     fixes = shared_fixes.shrink(evidence)
-    if program := whole or evidence.reading(Reading.PROGRAM):
+    if program := whole or evidence.reading(Figure.PROGRAM):
         summary += f" XLA plans {size(program)} for the program."
     if arguments and arguments > (whole or arguments + (short.size or 0)) / 2:
         change = (

@@ -1,9 +1,8 @@
 """The job fits the GPU but not the limit of its framework's pool."""
 
 from convmagic.diagnosis import shared_fixes
-from convmagic.diagnosis.jax_shortage import jax_shortage
-from convmagic.diagnosis.other_shortage import OtherShortage, other_shortage
-from convmagic.diagnosis.rank import Rank, Stage
+from convmagic.diagnosis.causes import Rank, Stage
+from convmagic.diagnosis.shortage import OtherShortage, jax_shortage, other_shortage
 from convmagic.model.evidence import Evidence
 from convmagic.model.fix import Fix
 from convmagic.model.messages import PoolFull
@@ -60,7 +59,7 @@ def _in_other_framework(memory: OtherShortage) -> Finding | None:
         title, change = "Raise the layer's workspace argument", f"It is in MB; give it over {asked}."
         fix = Fix("raise-workspace", title, change, "That much more memory.")
         return Finding(CAUSE, f"The conv needs {asked} of workspace, more than its limit.", memory.facts, (fix,))
-    if memory.signal.means(PoolFull.ARENA):
+    if memory.message.means(PoolFull.ARENA):
         summary = f"{memory.asked}, which is past its arena's limit."
     elif cap and (cap < usable * 0.7 and memory.need <= usable if usable else cap % GIB == 0):
         summary = f"{memory.asked}, and its pool is limited to {size(cap)}."

@@ -2,11 +2,11 @@
 
 import re
 
+from convmagic.diagnosis.causes import Rank, Stage
 from convmagic.diagnosis.frameworks import traits
-from convmagic.diagnosis.rank import Rank, Stage
 from convmagic.model.evidence import Conv, Evidence
 from convmagic.model.fix import Fix, ShowCode
-from convmagic.model.messages import GpuError, Reading, Slow
+from convmagic.model.messages import Figure, GpuError, Slow
 from convmagic.model.report import Finding
 
 CAUSE = "slow-conv"
@@ -35,17 +35,17 @@ def diagnose(evidence: Evidence) -> Finding | None:
             f"vmap turned {_name(made[0])} into a conv with {made[0].groups} groups, which can be slow on every step."
         )
         return Finding(CAUSE, summary, fixes=(_UNGROUP,), mild=True)
-    signal = evidence.signal(Slow.FALLBACK) or evidence.signal(Slow)
-    if signal is None or (signal.means(Slow.FALLBACK) and evidence.signal(GpuError.AUTOTUNER)):  # that failed too
+    message = evidence.message(Slow.FALLBACK) or evidence.message(Slow)
+    if message is None or (message.means(Slow.FALLBACK) and evidence.message(GpuError.AUTOTUNER)):  # that failed too
         return None
     conv = next(iter(evidence.convs), None)
     took = _seconds(evidence)
-    if signal.means(Slow.TUNING):
+    if message.means(Slow.TUNING):
         how_long = f"took at least {took:.1f} s" if took else "was slow"
         summary = f"Choosing an algorithm for {_name(conv)} {how_long}. That is paid once, at compile time."
         if conv and (side := conv.tensor("filter").extent("0") or 0) >= _LARGE_FILTER:
             summary += f" But a filter {side} wide can be slow on every step as well, so time one."
-        return Finding(CAUSE, summary, (signal.cited,), (_CACHE,) if evidence.framework == "jax" else (), mild=True)
+        return Finding(CAUSE, summary, (message.cited,), (_CACHE,) if evidence.framework == "jax" else (), mild=True)
     timing = f" Trying algorithms took at least {took:.1f} s." if took else ""
     summary = (
         f"cuDNN's preferred algorithms did not work for {_name(conv)}, so a fallback runs. "
@@ -56,7 +56,7 @@ def diagnose(evidence: Evidence) -> Finding | None:
     if grouped := [conv for conv in evidence.convs if (conv.groups or 1) > 1 and evidence.framework == "jax"]:
         summary += f" {len(grouped)} of the {len(evidence.convs)} convs have {grouped[0].groups} groups."
         fixes = (_UNGROUP, *fixes)
-    return Finding(CAUSE, summary, (signal.cited,), fixes, mild=True)
+    return Finding(CAUSE, summary, (message.cited,), fixes, mild=True)
 
 
 def _name(conv: Conv | None) -> str:
@@ -64,5 +64,5 @@ def _name(conv: Conv | None) -> str:
 
 
 def _seconds(evidence: Evidence) -> float:
-    times = " ".join(signal.values["time"] for signal in evidence.signals if signal.means(Reading.TOOK))
+    times = " ".join(message.values["time"] for message in evidence.messages if message.means(Figure.TOOK))
     return sum(float(number) * _SECONDS[unit] for number, unit in re.findall(r"(\d+(?:\.\d+)?)(ms|[hms])", times))

@@ -2,14 +2,14 @@
 
 from dataclasses import replace
 
+from convmagic.diagnosis.causes import Rank, Stage
 from convmagic.diagnosis.frameworks import traits
-from convmagic.diagnosis.rank import Rank, Stage
 from convmagic.model.conv_limits import why_unsupported
-from convmagic.model.evidence import Conv, Evidence, Signal
+from convmagic.model.evidence import Conv, Evidence, LogMessage
 from convmagic.model.fix import Fix, ShowCode
-from convmagic.model.messages import DriverFull, LibraryFailed, NoAlgorithm, PoolFull, Reading, Unsupported, Workspace
+from convmagic.model.meanings import Meaning
+from convmagic.model.messages import DriverFull, Figure, LibraryFailed, NoAlgorithm, PoolFull, Unsupported, Workspace
 from convmagic.model.report import Finding
-from convmagic.model.signs import Sign
 from convmagic.model.units import size
 
 CAUSE = "unsupported-conv"
@@ -60,25 +60,25 @@ def _rejection(evidence: Evidence) -> Finding | None:
         for traced in evidence.convs:
             if reason := why_unsupported(traced, evidence):
                 return _in_jax(traced, reason, facts)
-    signal = evidence.signal(Unsupported) or evidence.signal(NoAlgorithm, Workspace)
+    message = evidence.message(Unsupported) or evidence.message(NoAlgorithm, Workspace)
     # When memory or the libraries are at fault, every algorithm looks unsupported.
-    if signal is None or evidence.broken_setup or evidence.signal(PoolFull, DriverFull, LibraryFailed):
+    if message is None or evidence.broken_setup or evidence.message(PoolFull, DriverFull, LibraryFailed):
         return None
-    if evidence.signal(Reading.OTHER_CALL) and not (evidence.convs or evidence.signal(Reading.CONV_CALL)):
+    if evidence.message(Figure.OTHER_CALL) and not (evidence.convs or evidence.message(Figure.CONV_CALL)):
         return None  # cuDNN rejects an RNN or a batch norm in the same words
     if evidence.framework != "jax":
-        return _elsewhere(evidence, signal)
+        return _elsewhere(evidence, message)
     suspects = [conv for conv in evidence.convs if conv.failed is not False]
     for suspect in suspects:
         # Only a trace shows what fuses. But XLA refuses an integer conv that did not, in words of its own.
         if (reason := why_unsupported(suspect, evidence)) and (reason is Unsupported.INTEGER) == bool(
-            evidence.signal(Unsupported.INTEGER)
+            evidence.message(Unsupported.INTEGER)
         ):
-            return _in_jax(suspect, reason, (signal.cited,))
-    return _in_jax(next(iter(suspects), None), signal.sign, (signal.cited,))
+            return _in_jax(suspect, reason, (message.cited,))
+    return _in_jax(next(iter(suspects), None), message.meaning, (message.cited,))
 
 
-def _in_jax(conv: Conv | None, reason: Sign, facts: tuple[str, ...]) -> Finding:
+def _in_jax(conv: Conv | None, reason: Meaning, facts: tuple[str, ...]) -> Finding:
     what = "conv's gradient" if conv and conv.kind.startswith("backward") else "conv"
     final = "No setting changes that."
     if reason is Unsupported.RANK:
@@ -108,8 +108,8 @@ def _in_jax(conv: Conv | None, reason: Sign, facts: tuple[str, ...]) -> Finding:
     )
 
 
-def _elsewhere(evidence: Evidence, signal: Signal) -> Finding:
-    name, facts = traits(evidence).name, (signal.cited,)
+def _elsewhere(evidence: Evidence, message: LogMessage) -> Finding:
+    name, facts = traits(evidence).name, (message.cited,)
     cast = Fix(
         "cast",
         "Compute the conv in float32",
@@ -118,40 +118,40 @@ def _elsewhere(evidence: Evidence, signal: Signal) -> Finding:
         ShowCode(traits(evidence).to_float32),
     )
     smaller = Fix("shrink", "Split the batch", "Some algorithms stop at 2³¹ elements in a tensor.", "More calls.")
-    if signal.means(Workspace):
+    if message.means(Workspace):
         fixes = [Fix("skip-cudnn", "Run this layer without cuDNN", "Pass cudnn_off=True to it.", "Slower.")]
-        if evidence.signal(Reading.DECONVOLUTION):
+        if evidence.message(Figure.DECONVOLUTION):
             fixes.append(
                 Fix("upgrade", "Upgrade to MXNet 1.5 or later", "Its source mends a bug in a deconvolution's padding.")
             )
         return Finding(
             CAUSE,
-            f"cuDNN offered {name} no algorithm. The message blames the {size(signal.size)} workspace, "
+            f"cuDNN offered {name} no algorithm. The message blames the {size(message.size)} workspace, "
             "but it says the same when cuDNN rejects the conv itself.",
             facts,
             tuple(fixes),
             alternatives=("pool-too-small",),
             how_to_tell="If a batch of 1 fails too, or the tensors are far smaller, it is not the workspace.",
         )
-    if evidence.signal(Reading.HALF) and evidence.framework == "julia":
+    if evidence.message(Figure.HALF) and evidence.framework == "julia":
         summary = "cuDNN rejects this Float16 conv: here it wants half data with Float32 as the compute type."
         return Finding(CAUSE, summary, facts, (cast,))
-    if signal.means(Unsupported.SIZE):
+    if message.means(Unsupported.SIZE):
         return Finding(CAUSE, "A tensor of this conv has more elements than 32-bit indices reach.", facts, (smaller,))
     conv = next(iter(evidence.convs), None)
     if conv and conv.result.dtype[0] in _INTEGERS:
         return Finding(CAUSE, f"cuDNN cannot compute a conv of {conv.result.dtype_name} values.", facts, (cast,))
     alternatives: tuple[str, ...] = ()
     otherwise = ""
-    if signal.means(NoAlgorithm):
+    if message.means(NoAlgorithm):
         alternatives, otherwise = ("out-of-memory", "headroom"), ", or memory ran short"
-    elif traits(evidence).pins_cudnn and signal.means(Unsupported.ANY) and conv is None:
+    elif traits(evidence).pins_cudnn and message.means(Unsupported.ANY) and conv is None:
         alternatives, otherwise = ("library-mismatch", "out-of-memory"), ", another cuDNN loaded, or memory ran short"
     return Finding(
         CAUSE,
         f"cuDNN rejected this conv of {name}'s. Either its dtype or its shape is not supported{otherwise}.",
         facts,
-        (_CHECK_PARAMETERS, cast, smaller) if signal.means(Unsupported.PARAMETERS) else (cast, smaller),
+        (_CHECK_PARAMETERS, cast, smaller) if message.means(Unsupported.PARAMETERS) else (cast, smaller),
         alternatives=alternatives,
         how_to_tell="On the CPU, an empty tensor or wrong channels get a clear error. Then try a batch of 1.",
     )

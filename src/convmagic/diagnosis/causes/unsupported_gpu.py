@@ -1,8 +1,8 @@
 """The build has no code for this GPU's compute capability."""
 
 from convmagic.diagnosis import builds
+from convmagic.diagnosis.causes import Rank, Stage
 from convmagic.diagnosis.frameworks import traits
-from convmagic.diagnosis.rank import Rank, Stage
 from convmagic.model.evidence import Evidence
 from convmagic.model.fix import Fix, ShowCommand
 from convmagic.model.messages import GpuError, LibraryFailed, WrongGpu
@@ -37,10 +37,10 @@ def diagnose(evidence: Evidence) -> list[Finding]:
         return [Finding(CAUSE, summary, fixes=builds.use_cuda_12(evidence), topic="gpu")]
     if dropped := _dropped_by_cudnn(evidence):
         return [dropped]
-    signal = evidence.signal(WrongGpu)
-    if signal is None:
+    message = evidence.message(WrongGpu)
+    if message is None:
         return []
-    if feature := evidence.signal(WrongGpu.FEATURE):
+    if feature := evidence.message(WrongGpu.FEATURE):
         summary = "This GPU is too old for a number format or a kernel that the job asks for."
         return [Finding(CAUSE, summary, (feature.cited,), _WITHOUT_THE_FEATURE, topic="gpu")]
     name = traits(evidence).name
@@ -55,8 +55,8 @@ def diagnose(evidence: Evidence) -> list[Finding]:
         Finding(
             CAUSE,
             f"This build of {name} has no code that this GPU and its driver can run.",
-            (signal.cited,),
-            (builds.FIND_PTXAS, other_build) if evidence.signal(WrongGpu.PTXAS) else (other_build,),
+            (message.cited,),
+            (builds.FIND_PTXAS, other_build) if evidence.message(WrongGpu.PTXAS) else (other_build,),
             alternatives=("driver", "library-mismatch"),
             how_to_tell="If the build does list this GPU's capability, the driver or ptxas is too old for it.",
             topic="gpu",
@@ -67,7 +67,7 @@ def diagnose(evidence: Evidence) -> list[Finding]:
 def _dropped_by_cudnn(evidence: Evidence) -> Finding | None:
     """Only once a conv has failed, since a release may still run what it no longer promises to."""
     cudnn, gpu = evidence.install and evidence.install.cudnn, builds.gpu_too_old(evidence, 13)
-    failed = evidence.signal(LibraryFailed, GpuError.AUTOTUNER, WrongGpu.ANY)
+    failed = evidence.message(LibraryFailed, GpuError.AUTOTUNER, WrongGpu.ANY)
     if not (cudnn and gpu and failed and evidence.framework == "jax") or release(cudnn.version, 2) < (9, 11):
         return None
     summary = f"{gpu.name} has compute capability {gpu.capability}, and cuDNN {cudnn.version} needs 7.5."

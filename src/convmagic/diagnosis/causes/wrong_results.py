@@ -3,7 +3,7 @@
 import contextlib
 import math
 
-from convmagic.diagnosis.rank import Rank, Stage
+from convmagic.diagnosis.causes import Rank, Stage
 from convmagic.model.evidence import Conv, Evidence
 from convmagic.model.fix import Fix
 from convmagic.model.messages import DifferentResults
@@ -18,8 +18,8 @@ def diagnose(evidence: Evidence) -> Finding | None:
     if evidence.trial and evidence.trial.outcome == "wrong":
         summary = f"The test conv gave a wrong result: {evidence.trial.detail}."
         return Finding(CAUSE, summary, how_to_tell="Try another GPU, or another cuDNN.", topic="trial")
-    signal = evidence.signal(DifferentResults)
-    if signal is None:
+    message = evidence.message(DifferentResults)
+    if message is None:
         return None
     difference = _largest_difference(evidence)
     conv = evidence.convs[-1] if evidence.convs else None  # XLA prints the conv after the differences
@@ -40,15 +40,15 @@ def diagnose(evidence: Evidence) -> Finding | None:
         "XLA tests with random data, so your own may fare better. If it differs there too, keep the layer in float32.",
         "One slow step.",
     )
-    facts = tuple(signal.cited for signal in evidence.signals if signal.means(DifferentResults))
+    facts = tuple(message.cited for message in evidence.messages if message.means(DifferentResults))
     return Finding(CAUSE, summary, facts[:4], (compare,))
 
 
 def _largest_difference(evidence: Evidence) -> float | None:
     differences = []
-    for signal in evidence.signals:
+    for message in evidence.messages:
         with contextlib.suppress(KeyError, ValueError, ZeroDivisionError):
-            got, expected = float(signal.values["got"]), float(signal.values["expected"])
+            got, expected = float(message.values["got"]), float(message.values["expected"])
             differences.append(abs(got - expected) / max(abs(got), abs(expected)))
     return max(filter(math.isfinite, differences), default=None)
 

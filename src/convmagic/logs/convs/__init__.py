@@ -1,0 +1,1 @@
+"""Reads convs from the libraries' own notations."""

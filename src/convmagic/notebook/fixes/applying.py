@@ -1,0 +1,228 @@
+"""Carries out a fix, or takes the last one back."""
+
+import gc
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from convmagic import diagnosis
+from convmagic.model import settings
+from convmagic.model.fix import Env, FitStep, Fix, FreeMemory, PlanCall, SetVariables, Status, describe
+from convmagic.model.report import Report
+from convmagic.model.units import size
+from convmagic.notebook.cells import CellLog
+from convmagic.notebook.fixes.board import Board, Offer
+from convmagic.notebook.fixes.handover import Restart
+from convmagic.notebook.fixes.history import Applied, FixHistory, set_env
+from convmagic.notebook.fixes.keeping import Keeping
+from convmagic.notebook.front_end import FrontEnd
+from convmagic.notebook.rerun import choosing
+from convmagic.notebook.rerun import question as rerun_views
+from convmagic.notebook.rerun.choosing import Rerun, RerunOptions
+from convmagic.notebook.rerun.concerns import with_concerns
+from convmagic.notebook.rerun.running import absences
+from convmagic.planning import CallError
+from convmagic.probes import exceptions, frameworks, install, steps, system
+from convmagic.probes.attempts import attempt
+from convmagic.watching import checks
+from convmagic.watching.host import Host
+
+
+@dataclass(frozen=True)
+class Applying:
+    shell: Any
+    host: Host
+    front_end: FrontEnd
+    cells: CellLog
+    history: FixHistory
+    board: Board
+    keeping: Keeping
+    restart: Restart
+    revise: Callable[[Offer, Report], None]
+
+    def apply(self, offer: Offer, fix: Fix, again: RerunOptions | None) -> Status | None:
+        """With `again` it runs the cells again. None means that the card now asks about them."""
+        assert offer.report is not None
+        entry = Applied(fix.id, fix.title, offer.report.cause or "", failed_cell=offer.trail.failed)
+        if not fix.automatic:
+            return Status("refused", f"{fix.title}: this one is yours to do.", (fix.change,), fix.lines)
+        if again and not fix.restart:
+            return Status("refused", f"{fix.id} needs no restart, so it takes no --rerun. Nothing changed.")
+        if isinstance(fix.action, FreeMemory):
+            return self._free(offer, entry, fix.action)
+        if isinstance(fix.action, FitStep):
+            return self.board.tell(offer, self._fit_step(offer.report, entry, fix.action))
+        if isinstance(fix.action, PlanCall):
+            return self._add_plan(offer, offer.report, fix.action.call)
+        assert isinstance(fix.action, SetVariables)
+        env = settings.resolve(os.environ, fix.env, merge_flags=not fix.action.whole)
+        entry = replace(entry, env=env, previous_env={name: os.environ.get(name) for name in env})
+        if fix.restart:
+            return self._restart_with(offer, (*self.history.entries, entry), again, f"rerun:{fix.id}")
+        if not _still_unread(env):
+            details = ("Run %convcheck again, and it will offer a restart.",)
+            return self.board.tell(
+                offer, Status("refused", "JAX has started since the check. Nothing changed.", details)
+            )
+        self.history.entries.append(entry)
+        set_env(env)
+        status = self.keeping.in_force(f"In force, with no restart: {describe(env)}", *fix.warnings)
+        return self.board.announce(offer, status)
+
+    def retry(self, offer: Offer, again: RerunOptions) -> Status | None:
+        """With the settings as they are."""
+        return self._restart_with(offer, tuple(self.history.entries), again, "retry")
+
+    def undo(self, offer: Offer | None) -> Status:
+        entry = self.history.undoable
+        if entry is None:
+            return Status("refused", "No fix has changed a setting here, so there is nothing to undo.")
+        rest, env = [other for other in self.history.entries if other is not entry], entry.previous_env
+        if entry.step:
+            self.history.entries = rest
+            done = unfit_step(entry.step, *self.history.steps.pop(entry.step), self.shell)
+            status = Status("done", f"Undone: {entry.title}.", (done,), can_undo=bool(self.history.undoable))
+            return self.board.announce(offer, status)
+        if not _still_unread(env):
+            env = settings.resolve(os.environ, env, merge_flags=False)
+            status = self.restart.prepare(self.board, offer, entries=tuple(rest), expected_env=env, undone=entry.title)
+            return self.board.tell(offer, status)
+        set_env(env)
+        self.history.entries = rest
+        return self.board.announce(offer, self.undone(entry.title, env))
+
+    def undone(self, title: str, env: Env, *details: str) -> Status:
+        status = Status("done", f"Undone: {title}.", (f"Now {describe(env)}.", *details))
+        if kept := {name: value for name, value in self.keeping.kept().items() if env.get(name, value) != value}:
+            still = f"This is still kept for this notebook, and comes back at an ordinary restart: {describe(kept)}"
+            status = replace(status, details=(*status.details, still), keeping="forget")
+        return replace(status, can_undo=bool(self.history.undoable))
+
+    def _restart_with(
+        self, offer: Offer, entries: tuple[Applied, ...], again: RerunOptions | None, action: str
+    ) -> Status | None:
+        try:
+            rerun = self._cells_to_run(offer, again, action) if again else None
+        except choosing.CannotRerun as reason:
+            return Status("refused", f"{reason}. Nothing changed.")
+        if again and not rerun:
+            return None
+        status = self.restart.prepare(self.board, offer, entries=entries, expected_env=entries[-1].env, rerun=rerun)
+        self.board.tell(offer, status)
+        if rerun and status.tone == "working" and again and again.typed:
+            return replace(status, details=(*rerun_views.announcement(rerun), *absences(rerun), *status.details))
+        return status
+
+    def _cells_to_run(self, offer: Offer, again: RerunOptions, action: str) -> Rerun | None:
+        if (last := offer.trail.last) is None:
+            raise choosing.CannotRerun("There is no cell to run again")
+        runs = choosing.known_runs(offer.trail, self.cells)
+        if again.page is not None:
+            rerun = choosing.from_page(again.page, last, runs, "page")
+        elif (page := self.front_end.read_page()) is not None:
+            rerun = choosing.from_page(page, last, runs, "colab")
+        elif again.typed and any(other.card and other.card.has_page for other in self.board):
+            return choosing.from_page_later(last, runs, again.skip)
+        else:
+            rerun = choosing.from_history(offer.trail, runs, self.cells.deleted)
+        rerun = with_concerns(rerun, self.shell, self.cells.files)
+        agreed = choosing.agreed(rerun, again)
+        if agreed is None and offer.card:
+            offer.card.show_unsaved(rerun_views.question(rerun, action, absences(rerun)))
+        return agreed
+
+    def _free(self, offer: Offer, entry: Applied, action: FreeMemory) -> Status:
+        self.history.entries.append(entry)
+        outcome = free(action, self.shell)
+        offer.withdrawn.add(entry.fix)
+        if offer.card:
+            offer.card.arrays_changed()
+        return self.board.tell(offer, Status("done", outcome, ("Run the cell again.",)))
+
+    def _fit_step(self, report: Report, entry: Applied, action: FitStep) -> Status:
+        name = action.name
+        if steps.is_fitted(self.shell.user_ns.get(name)):
+            headline = f"{name} is fitted already. Nothing changed."
+            return Status("done", headline, can_undo=name in self.history.steps, undo_restarts=False)
+        if not steps.can_be_fitted(self.shell.user_ns.get(name)):
+            return Status("refused", f"{name} is no longer the step that was checked. Nothing changed.")
+        self.history.steps[name] = fit_step(name, self.shell)
+        self.history.entries.append(replace(entry, step=name))
+        lost = ", ".join(report.evidence.failed_results)
+        details = (
+            f"The failure left {lost} unusable, so make {'them' if ',' in lost else 'that'} again before you train."
+            if lost
+            else "Run the cell again.",
+            f"Defining {name} again drops this. To make it permanent, put this after its definition:",
+        )
+        headline = f"{name} now recomputes activations, as far as it has to."
+        return Status("done", headline, details, action.lines, can_undo=True, undo_restarts=False)
+
+    def _add_plan(self, offer: Offer, report: Report, call: str) -> Status:
+        def progress(step: str | None, _: Report | None) -> None:
+            self.board.tell(offer, Status("working", step or "Checking…"))
+
+        try:
+            found = checks.check_call(self.host, progress, call).evidence
+        except CallError as error:
+            return self.board.tell(offer, Status("refused", f"There is no plan: {error}."))
+        evidence = report.evidence
+        evidence = replace(evidence, plan=found.plan, gaps=tuple(dict.fromkeys([*evidence.gaps, *found.gaps])))
+        self.revise(offer, diagnosis.diagnose(evidence, report.log))
+        where = "The card now has" if not self.front_end.is_busy() else "A new card has"
+        return self.board.tell(offer, Status("note", f"{where} the step's plan."))
+
+
+def _still_unread(env: Env) -> bool:
+    return settings.unread(env, install.variables_already_read())
+
+
+def free(action: FreeMemory, shell: Any) -> str:
+    return _free_torch_cache() if action.holder == "torch-cache" else _drop_traceback(shell)
+
+
+def fit_step(name: str, shell: Any) -> tuple[Any, Any]:
+    """Returns the variable's value before and after."""
+    from convmagic.planning.fitting import fit
+
+    before = shell.user_ns[name]
+    after = shell.user_ns[name] = fit(before, None)
+    return before, after
+
+
+def unfit_step(name: str, before: Any, after: Any, shell: Any) -> str:
+    if shell.user_ns.get(name) is not after:
+        return f"{name} has been set anew since, so it stays as it is."
+    shell.user_ns[name] = before
+    return f"{name} is the step that you defined."
+
+
+def _free_torch_cache() -> str:
+    def reserved() -> int:
+        return sum(reserved for reserved, _ in frameworks.torch_memory().values())
+
+    before = reserved()
+    if cuda := frameworks.torch_cuda():
+        gc.collect()
+        cuda.empty_cache()
+    return f"PyTorch gave back {size(before - reserved())}."
+
+
+def _drop_traceback(shell: Any) -> str:
+    def in_use() -> int:
+        pools = [pool.in_use for pool in (attempt(frameworks.jax_pools) or {}).values() if pool]
+        return sum(pools) if pools else system.read_host().own or 0
+
+    before = in_use()
+    for error in exceptions.chain(getattr(sys, "last_value", None)):
+        traceback.clear_frames(error.__traceback__)
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            _ = frame.f_locals  # before Python 3.13 this is a copy, refreshed only when it is read
+    for name in ("last_type", "last_value", "last_traceback", "last_exc"):
+        vars(sys).pop(name, None)
+    shell.InteractiveTB.tb = None
+    gc.collect()
+    return f"Dropping the traceback freed {size(max(before - in_use(), 0))}."

@@ -1,0 +1,98 @@
+"""All of JAX's private names that convmagic uses. JAX is neither imported nor started from here."""
+
+import logging
+import sys
+from collections.abc import Callable
+from typing import Any
+
+# name -> its module, and the first JAX that has it. tests/unit/test_jax_private.py fails when one goes.
+NAMES = {
+    "_backends": ("jax._src.xla_bridge", (0,)),  # the public jax.devices() would start them
+    "ArrayImpl": ("jax._src.array", (0,)),
+    "_cached_compilation": ("jax._src.interpreters.pxla", (0,)),
+    "conv_general_dilated": ("jax._src.lax.convolution", (0,)),
+    "cuda_versions": ("jax._src.lib", (0,)),
+    "_scalar_listeners": ("jax._src.monitoring", (0, 7)),
+    "register_scalar_listener": ("jax._src.monitoring", (0, 7)),
+}
+_COMPILATION = "/jax/core/compile/backend_compile_duration"
+
+
+def module_of(name: str) -> str:
+    return NAMES[name][0]
+
+
+def find(name: str, default: Any = None) -> Any:
+    """`default` if JAX is not imported, or lacks it."""
+    return getattr(sys.modules.get(module_of(name)), name, default)
+
+
+def frameworks_started() -> tuple[str, ...]:
+    """The parts that `settings.read_by` knows. A JAX that keeps its backends somewhere else counts as started."""
+    started: list[str] = [name for name in ("jax", "torch", "tensorflow") if name in sys.modules]
+    if "jax" in started and find("_backends", True):
+        started.append("jax's backend")
+    if (cuda := getattr(sys.modules.get("torch"), "cuda", None)) and cuda.is_initialized():
+        started.append("torch.cuda")
+    return tuple(started)
+
+
+class JaxStart:
+    """Notices when JAX's backend has started."""
+
+    def __init__(self) -> None:
+        self.log = ""
+        self._seen = self.missed = self._has_started()
+        logging.getLogger(module_of("_backends")).addFilter(self._note)
+
+    def close(self) -> None:
+        logging.getLogger(module_of("_backends")).removeFilter(self._note)
+
+    def just_happened(self) -> bool:
+        if self._seen or not self._has_started():
+            return False
+        self._seen = True
+        return True
+
+    def _has_started(self) -> bool:
+        return bool(find("_backends"))
+
+    def _note(self, record: logging.LogRecord) -> bool:
+        """A plugin's failure is only logged. As a filter, this changes nothing about where the record goes."""
+        if record.levelno >= logging.WARNING and len(self.log) < 100_000:
+            self.log += logging.Formatter().format(record) + "\n"
+        return True
+
+
+class CompileWatch:
+    """Hears each compilation begin. An exception from `callback` stops it."""
+
+    def __init__(self, callback: Callable[[], None]) -> None:
+        self._callback: Callable[[], None] | None = callback
+        self._listening = False
+        self._listen()
+        if not self._listening:  # the cell that imports JAX may also compile
+            sys.meta_path.insert(0, self)
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        """Finds nothing. JAX imports hundreds of its modules after the one that is needed here."""
+        if name.startswith("jax."):
+            self._listen()
+
+    def close(self) -> None:
+        self._callback = None
+        if self in sys.meta_path:
+            sys.meta_path.remove(self)
+        listeners = find("_scalar_listeners", [])
+        if self._hear in listeners:
+            listeners.remove(self._hear)
+
+    def _listen(self) -> None:
+        register = find("register_scalar_listener")
+        if register and not self._listening:
+            self._listening = True
+            register(self._hear)
+
+    def _hear(self, event: str, *_: object, **__: object) -> None:
+        if event == _COMPILATION and self._callback:
+            self._callback()

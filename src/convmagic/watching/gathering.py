@@ -1,0 +1,195 @@
+"""Turns the probes' readings of this process into Evidence."""
+
+import os
+import re
+import sys
+import traceback
+from collections.abc import Collection
+from dataclasses import replace
+from datetime import datetime
+
+from convmagic.diagnosis import checklist
+from convmagic.logs.convs import matching
+from convmagic.logs.excerpt import CappedText
+from convmagic.logs.reader import read_log
+from convmagic.model import settings
+from convmagic.model.evidence import Evidence, Place, Trial
+from convmagic.model.history import History
+from convmagic.model.meanings import Caution
+from convmagic.model.messages import DriverFull, Figure, HostFull, PoolFull, Unsupported
+from convmagic.model.report import Report
+from convmagic.probes import (
+    arrays,
+    compilation,
+    exceptions,
+    frameworks,
+    gpus,
+    install,
+    program,
+    steps,
+    system,
+    torch_convs,
+    trial,
+)
+from convmagic.probes.attempts import attempt
+from convmagic.watching import memory_record
+from convmagic.watching.host import Host
+from convmagic.watching.source import UserCode
+
+
+def at_stack(host: Host, stack: list[Place]) -> Evidence:
+    """`stack` has the innermost frame first."""
+    evidence, places = _readings(host), attempt(UserCode(host).user_places, stack) or ()
+    place = min(places, key=lambda place: place.cell is None, default=None)
+    return replace(evidence, origin="live", place=place, attempts=host.attempts())
+
+
+def at_failure(host: Host, failure: exceptions.Failure, earlier: BaseException | None, log: str) -> Evidence:
+    """`earlier` is the error that IPython kept before this one."""
+    link, cells, in_jax = failure.link, UserCode(host), failure.framework == "jax"
+    stack = [Place(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(link.__traceback__)]
+    evidence = at_stack(host, stack[::-1])  # first, while the readings still show the failure
+    said = read_log(log, str(CappedText(str(link))))
+    evidence = replace(
+        evidence,
+        framework=failure.framework,
+        error=failure.line,
+        messages=said.messages,
+        convs=said.convs,
+        call=attempt(cells.failed_call, link) if in_jax else None,
+    )
+    if in_jax and not evidence.message(PoolFull, DriverFull, HostFull, Unsupported):
+        evidence = replace(evidence, install=attempt(install.read_install))
+    wanted = evidence.message(HostFull if evidence.on_host else PoolFull)
+    request = wanted.size if wanted else None
+    evidence = _with_program(evidence, link, request)
+    if in_jax and wanted:
+        evidence = attempt(_with_training_step, evidence, host, link) or evidence
+    convs = [replace(conv, stack=attempt(cells.user_places, conv.stack) or ()) for conv in evidence.convs]
+
+    device = None if evidence.on_host or evidence.gpu is None else evidence.gpu.ordinal
+    holders = None
+    if evidence.on_host or device is not None:
+        holders = attempt(arrays.find_holders, host, device, request, failure.error, earlier)
+    growing = attempt(cells.names_that_a_loop_fills, link) or set()
+    return replace(
+        evidence,
+        convs=matching.failing_first(convs),
+        history=None if device is None else attempt(memory_record.history_up_to, host, evidence, device),
+        holders=tuple(replace(holder, grows=holder.name in growing) for holder in holders or ()),
+        failed_results=(attempt(arrays.find_failed_results, host, evidence.call or "") if in_jax else None) or (),
+    )
+
+
+def of_setup(host: Host) -> Evidence:
+    """Neither starts JAX nor takes GPU memory."""
+    found = install.read_install(host.env_at_start)
+    return replace(_readings(host), origin="check", jax_version=found.packages.get("jax"), install=found)
+
+
+def with_trial(evidence: Evidence) -> tuple[Evidence, str]:
+    """Runs the test conv in a child process. Also returns its log, if something was wrong."""
+    try:
+        outcome, run = trial.run_trial(evidence.gpus)
+    except OSError as error:
+        outcome, run = Trial("skipped", f"Skipped: no child process could be run ({error})."), None
+    if run is None or evidence.install is None:
+        return replace(evidence, trial=outcome), ""
+    seen = replace(
+        evidence.install,
+        # What this process has loaded already, through PyTorch perhaps, is what JAX will get here.
+        cudnn_loaded=evidence.install.cudnn_loaded or install.loaded_cudnn(run.facts.get("maps", "")),
+        cudnn_built=run.cudnn_built or evidence.install.cudnn_built,
+    )
+    log = "" if outcome.outcome == "passed" and (outcome.platform == "gpu" or not seen.gpu_count) else run.log
+    return replace(evidence, trial=outcome, install=seen, messages=read_log(log).messages), log
+
+
+def around_call(host: Host, arguments: Collection[str]) -> Evidence:
+    """The set-up, and the arrays that the notebook holds besides a call's arguments."""
+    evidence = of_setup(host)
+    holders = attempt(arrays.find_holders, host, evidence.gpu.ordinal) if evidence.gpu else None
+    return replace(evidence, holders=tuple(holder for holder in holders or () if holder.name not in arguments))
+
+
+def of_now(host: Host) -> Evidence:
+    """Starts no framework, and takes no GPU memory."""
+    evidence = replace(_readings(host), origin="watch")
+    history = attempt(memory_record.fullest_history, host, evidence.gpus)
+    gpu = history.gpu if history else evidence.gpu.ordinal if evidence.gpu else None
+    holders = None if gpu is None else attempt(arrays.find_holders, host, gpu)
+    return replace(evidence, framework=history.framework if history else "jax", history=history, holders=holders or ())
+
+
+def of_warnings(host: Host, log: str) -> Evidence:
+    """From the log of a cell that passed, and so got past whatever else that holds."""
+    said = read_log(log)
+    recent = (attempt(program.recent_convs) if said.convs else None) or []
+    convs = UserCode(host).with_user_places(replace(matching.with_origin(c, recent), failed=None) for c in said.convs)
+    messages = tuple(message for message in said.messages if message.means(Caution, Figure))
+    return Evidence(origin="warning", framework=said.framework, messages=messages, convs=convs)
+
+
+def of_cpu_start(host: Host, log: str) -> Evidence | None:
+    """None unless JAX has started on the CPU, unasked, on a machine with a GPU."""
+    asked_for = sys.modules["jax"].config.jax_platforms or os.environ.get("JAX_PLATFORM_NAME", "")
+    by_choice = asked_for.startswith("cpu") or os.environ.get(settings.VISIBLE_DEVICES) in ("", "-1")
+    if by_choice or "cuda" in frameworks.jax_clients():
+        return None
+    evidence = of_setup(host)
+    return (
+        replace(evidence, messages=read_log(log).messages) if evidence.install and evidence.install.gpu_count else None
+    )
+
+
+def _readings(host: Host) -> Evidence:
+    return Evidence(
+        gpus=attempt(gpus.read_gpus) or (),
+        time=datetime.now().astimezone().isoformat(timespec="seconds"),
+        host=attempt(system.read_host),
+        site=system.site(),
+        env=settings.relevant(os.environ),
+        assignments=attempt(UserCode(host).assignments) or (),
+        jax_version=frameworks.jax_version(),
+        gaps=frameworks.gaps(),
+    )
+
+
+def _with_program(evidence: Evidence, link: BaseException, request: int | None) -> Evidence:
+    """Puts the program's own convs in the place of the log's."""
+    if evidence.framework == "torch" and (conv := attempt(torch_convs.failed_conv, link)):
+        return replace(evidence, convs=(conv,))
+    if evidence.framework != "jax":
+        return evidence
+    found = attempt(program.failed_program, link, request, evidence.on_host)
+    if found is None:
+        gap = "convmagic cannot read this JAX's programs, so only convs that the log names are shown."
+        return replace(evidence, gaps=(*evidence.gaps, gap))
+    logged = [conv for conv in evidence.convs if conv.failed]
+    convs = tuple(matching.mark_failures(found.convs, logged)) if found.convs else evidence.convs
+    return replace(evidence, convs=convs, program_bytes=found.allocates, program_arguments=found.arguments)
+
+
+def _with_training_step(evidence: Evidence, host: Host, link: BaseException) -> Evidence:
+    """Adds the failed program, if recomputing could help it. JAX's errors can surface after the call."""
+    named, cells = re.search(r"executable_name='([^']*)'", str(link)), UserCode(host)
+    newest_first = [c for c in reversed(list(compilation.recent)) if not named or program.same_name(c.name, named[1])]
+    for compiled in (c for c in newest_first if c.keeps_activations):
+        names = [n for n in steps.compiled_as(compiled.name, host.namespace) if steps.can_be_fitted(host.namespace[n])]
+        called = [name for name in names if (evidence.call or "").startswith(f"{name}(") or cells.call_of(name, link)]
+        if len(chosen := called or (names if named else [])) == 1:
+            return replace(evidence, training=chosen[0], step=chosen[0], call=attempt(cells.call_of, chosen[0], link))
+    if newest_first and newest_first[0].keeps_activations:
+        name = re.sub(r"^p?jit.|\)$", "", newest_first[0].name)
+        return replace(evidence, training=name if name.isidentifier() and "lambda" not in name else "step")
+    return evidence
+
+
+def watch_report(host: Host) -> Report:
+    evidence = of_now(host)
+    return Report(evidence, notes=evidence.gaps, all_clear=checklist.summary(evidence))
+
+
+def current_history(host: Host, evidence: Evidence) -> History | None:
+    """For a live card's plot. A failure's stays as it was. It reads nothing, so any thread may call it often."""
+    return memory_record.fullest_history(host) if evidence.origin == "watch" else evidence.history
