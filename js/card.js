@@ -1,11 +1,13 @@
 // The live card. Python draws all of it; this file fills the slots and carries clicks. kernel_link.js and page.js
 // come before it.
 //
-// To the kernel:   watch {view, sight, page}, hello, ask {click}, act {action, token, page, choose, yes, skip},
+// To the kernel:   watch {view, sight, page}, hello, ask {click}, act {action, token, tab, page, choose, yes, skip},
 //                  page {view, page}, log, folded-log, bug-report
 // From the kernel: heard {reveal}, pulse, token {token, click}, acted {fresh}, unsaved {html}, run {view, ids}, retire,
 //                  and log, folded-log or bug-report {text}
 
+// The same notebook may be open in two tabs, and its cells must run in the one that asked.
+const TAB = (globalThis.convmagicTab ??= Math.random().toString(36).slice(2));
 const ANSWER_MS = 3_000;
 const REVEAL_MS = [150, 700]; // the front end does its own scrolling at about the same time
 
@@ -178,9 +180,10 @@ function render({ model, el }) {
     slot("unsaved").scrollIntoView({ block: "nearest" });
   };
   const offerPage = async () => {
-    const found = await panel();
-    offeredPage = found && { panel: found, cells: readPage(found) };
-    if (found) send(model, { type: "page", view, page: offeredPage.cells });
+    const found = [TAB, "any"].includes(model.get("page_wanted")) && (await panel());
+    if (!found) return;
+    offeredPage = { panel: found, cells: readPage(found) };
+    send(model, { type: "page", view, page: offeredPage.cells });
   };
   const runPage = (ids) => {
     const { panel, cells } = offeredPage;
@@ -192,7 +195,6 @@ function render({ model, el }) {
     if (phase() !== "gone" && model.get("memory") && slot("memory")) fill(slot("memory"), model.get("memory"));
   };
   const showPhase = () => {
-    if (root.dataset.phase === "restarting" && ["ready", "spent"].includes(phase())) offerPage();
     if (root.dataset.phase !== phase() && slot("unsaved")?.querySelector(".cm-question")) showUnsaved("");
     root.dataset.phase = phase();
     for (const button of root.querySelectorAll('[data-action*=":"]')) {
@@ -242,8 +244,9 @@ function render({ model, el }) {
       return send(model, { type: kind });
     }
     const skip = [...(unticked ?? [])].map((box) => Number(box.value));
-    const found = /^(rerun|retry)/.test(action) ? await panel() : null;
-    send(model, { type: "act", action, token, page: found && readPage(found), choose: choose !== undefined, yes, skip });
+    const found = await panel();
+    const page = found && readPage(found);
+    send(model, { type: "act", action, token, tab: TAB, page, choose: choose !== undefined, yes, skip });
   };
   const startClick = (button) => {
     if (click || (phase() === "restarting" && !button.dataset.download)) return;
@@ -282,6 +285,7 @@ function render({ model, el }) {
     "change:status": () => (showStatus(), sight.heard(false)),
     "change:offered": showPhase,
     "change:memory": showMemory,
+    "change:page_wanted": offerPage,
     "change:phase": () => (phase() === "gone" ? showCard() : (showPhase(), sight.report())),
     "msg:custom": (message) => {
       sight.heard(message.type === "heard");
@@ -303,6 +307,7 @@ function render({ model, el }) {
     lifetime.signal.addEventListener("abort", () => model.off(event, handler));
   }
   showCard();
+  offerPage();
   return retire;
 }
 

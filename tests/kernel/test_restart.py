@@ -10,8 +10,6 @@ import psutil
 import pytest
 from support import fake_gpu
 
-pytestmark = pytest.mark.each_ipykernel
-
 START = "from support import fake_gpu; fake_gpu.start_jax()"
 FAIL = "fake_gpu.fail('headroom')"
 FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
@@ -79,7 +77,7 @@ class Log:
 log = Log("log.gz")
 """
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="a restart needs Linux")
+pytestmark = [pytest.mark.each_ipykernel, pytest.mark.skipif(sys.platform != "linux", reason="a restart needs Linux")]
 
 
 def import_helpers(kernel, prefix, helpers):
@@ -160,6 +158,7 @@ def test_no_hang_keeps_a_kernel_from_restarting_or_dying(start_kernel, tmp_path)
         import_helpers(kernel, "hung", {name: source})
         kernel.run(f"{START}\n{FAIL}")
         kernel.ok(DISTURB)
+        kernel.seam("hurry_shutdown()")
         if name == "thread":
             kernel.fix("smaller-pool")
         else:

@@ -64,7 +64,7 @@ def test_any_error_of_a_checked_call_shows_where_it_happened(kernel, call, parts
 
 
 def test_a_fault_of_ours_leaves_the_users_error(kernel):
-    kernel.ok("from convmagic.diagnosis import shape_advice\nadvise, shape_advice.advise = shape_advice.advise, None")
+    kernel.ok("import convmagic.shapes.advice as shape_advice\nadvise, shape_advice.advise = shape_advice.advise, None")
     cell = kernel.run("block(w, images)")
     kernel.ok("shape_advice.advise = advise")
     assert (cell.cards, "8 // 1 != 3" in cell.traceback, "secret" in cell.traceback) == ([], True, True)

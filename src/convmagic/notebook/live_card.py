@@ -95,7 +95,7 @@ class LiveCard:
         with widget.hold_sync():
             widget.status, widget.offered, widget.phase = status_box(status), offered, "spent" if lapsed else "ready"
         if not self.answered:  # after a restart, what has not changed here may still differ in the browser
-            widget.send_state(["offered", "phase"])
+            widget.send_state(["offered", "phase", "page_wanted"])
         # The twin is what a reopened notebook shows.
         if status != self._in_twin and not (status and status.tone == "working"):
             self._in_twin = status
@@ -108,6 +108,10 @@ class LiveCard:
     def show_unsaved(self, html: str) -> None:
         """For other cells' text or output, which must not outlive them in the notebook."""
         self.widget.send({"type": "unsaved", "html": html})
+
+    def want_page(self, tab: str) -> None:
+        """The browser answers with the action "page". An empty `tab` takes the request back."""
+        self.widget.page_wanted = tab
 
     def run_on_page(self, cells: tuple[PlannedCell, ...]) -> None:
         self.widget.send({"type": "run", "view": self._caller, "ids": [cell.cell_id for cell in cells]})
@@ -147,7 +151,7 @@ class LiveCard:
             self.widget.send({"type": "heard", "reveal": time.monotonic() < self._reveal_until})
             self._reveal_until = 0
         elif kind == "hello":
-            self.widget.send_state(["status", "offered", "phase"])
+            self.widget.send_state(["status", "offered", "phase", "page_wanted"])
         elif kind == "page":
             self._caller = str(message.get("view"))
             self._on_click("page", _options(message))
@@ -169,7 +173,14 @@ class LiveCard:
 
 def _options(message: dict[str, Any]) -> RerunOptions:
     page = None if message.get("page") is None else tuple(PageCell(**cell) for cell in message["page"])
-    return RerunOptions(False, message.get("skip") or (), page, message.get("yes"), bool(message.get("choose")))
+    return RerunOptions(
+        False,
+        message.get("skip") or (),
+        page,
+        message.get("yes"),
+        bool(message.get("choose")),
+        str(message.get("tab") or "any"),
+    )
 
 
 class LiveMemory:

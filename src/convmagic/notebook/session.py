@@ -161,7 +161,8 @@ class Session:
         self.keeping.yield_to(source)
         if (run := self._cells.running) is None:
             return
-        self._for_the_page = None  # the user has taken over
+        if self._for_the_page:
+            self._await_page(None)  # the user has taken over
         if self._rerunning:
             progress, asker = self._rerunning
             if not progress.cell_began(run):
@@ -250,7 +251,8 @@ class Session:
         status = self._restarted(state, asker)
         rerun = state.rerun if status.tone == "done" else None
         if rerun and rerun.origin == "page":
-            self._for_the_page, rerun = (rerun, asker), None
+            self._await_page((rerun, asker))
+            rerun = None
         self._unannounced = None if rerun else (status_text(status), asker)
 
         async def go_on(run: RunCell) -> None:
@@ -275,10 +277,17 @@ class Session:
 
     # Running again
 
+    def _await_page(self, due: tuple[Rerun, Offer | None] | None) -> None:
+        self._for_the_page = due
+        for offer in self.board:
+            if offer.card:
+                offer.card.want_page(due[0].tab if due else "")
+
     def _page_called(self, caller: Offer, page: tuple[PageCell, ...]) -> None:
         if self._for_the_page is None or caller.card is None:
             return
-        (rerun, asker), self._for_the_page = self._for_the_page, None
+        rerun, asker = self._for_the_page
+        self._await_page(None)
         try:
             rerun = choosing.confirmed_by(page, rerun)
         except choosing.CannotRerun as reason:

@@ -17,5 +17,6 @@ class CardWidget(anywidget.AnyWidget):  # type: ignore[misc]
     widget_id = Unicode().tag(sync=True)  # anywidget does not tell a view its own
     twin_id = Unicode().tag(sync=True)
     offered = List(Unicode()).tag(sync=True)  # the ids of the fixes whose buttons work
+    page_wanted = Unicode().tag(sync=True)  # the tab that is to send its cells, or "any"
     # ready; restarting; spent while its fixes are out of date; or gone, with its kernel
     phase = Unicode("ready").tag(sync=True)

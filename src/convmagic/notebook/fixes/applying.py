@@ -121,7 +121,7 @@ class Applying:
             raise choosing.CannotRerun("There is no cell to run again")
         runs = choosing.known_runs(offer.trail, self.cells)
         if again.page is not None:
-            rerun = choosing.from_page(again.page, last, runs, "page")
+            rerun = replace(choosing.from_page(again.page, last, runs, "page"), tab=again.tab)
         elif (page := self.front_end.read_page()) is not None:
             rerun = choosing.from_page(page, last, runs, "colab")
         elif again.typed and any(other.card and other.card.has_page for other in self.board):

@@ -28,6 +28,7 @@ class RerunOptions:
     page: tuple[PageCell, ...] | None = None
     yes: str | None = None  # the digest of the question that this answers
     choose: bool = False  # ask, also if nothing calls for it
+    tab: str = "any"  # of the browser
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class Rerun:
     runs: tuple[CellRun, ...] = ()  # the newest of every cell
     skipped: tuple[PlannedCell, ...] = ()
     left_out: tuple[str, ...] = ()  # the names of cells that are taken to lie below the card, or to be corrected
+    tab: str = "any"  # of the browser, for origin "page"
 
     @property
     def digest(self) -> str:
