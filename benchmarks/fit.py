@@ -1,159 +1,159 @@
-"""Measures `fit` and the call check in a real kernel, on a GPU whose pool is cut to 11 GiB.
+"""Measures `convmagic.fit` on a GPU whose pool is cut to 11 GiB. docs/performance.md has the figures.
 
-    python benchmarks/fit.py resnet50:64:380,326 transformer:16:240
-    python benchmarks/fit.py --beyond vgg:64:0
+    python benchmarks/fit.py vit resnet50       # or no name, for every case in models.py
+    python benchmarks/fit.py --exact vit        # compares results instead, at the highest matmul precision
+    python benchmarks/fit.py --dry vit          # only plans, and needs no GPU
 
-Each argument is a model, a batch that is healthy, and a batch that is too big, with smaller ones to fall back on. With
-0 for the first, the model only runs as it is written; with 0 for the second, only the check and its suggestion are
-measured. `--beyond` also tries larger batches than the suggested one, unfitted. It prints one JSON line for each
-measurement. Trials take turns: side by side, their autotuning takes minutes.
+Each case has a process of its own and prints one JSON line. They compile side by side, and are timed alone.
 """
 
 import argparse
+import fcntl
 import json
 import math
+import os
+import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE.parent / "tests"))
-from support.kernel import Kernel, widget_of  # noqa: E402
-
 POOL = 11 * 2**30
-BEYOND_THE_SUGGESTION = (1 / 0.85, 1.45)  # the suggestion is 85% of the first
-SET_UP = f"""\
-%load_ext convmagic
-import gc, sys, time
-sys.path.insert(0, {str(HERE)!r})
-from models import *
-import convmagic
-
-def example_time(step, size, steps=6):
-    '''In ms, on the device. Then a few steps get a new batch from the host, as from a data loader.'''
-    data = host_batch(name, size)
-    state, batch = new_state(shapes), jax.device_put(data)
-    state = jax.block_until_ready(step(step(state, batch), batch))
-    start = time.perf_counter()
-    for _ in range(steps):
-        state = step(state, batch)
-    jax.block_until_ready(state)
-    seconds = time.perf_counter() - start
-    for _ in range(3):
-        batch = jax.device_put(data)
-        state = step(state, batch)
-    jax.block_until_ready(state)
-    return 1000 * seconds / steps / size
-
-def gradient_error(ours, theirs, size):
-    '''Adam's first moment is a tenth of the gradient. This is the norm of the difference, against the gradient's.'''
-    moments = [f(new_state(shapes), host_batch(name, size))["opt_state"][0].mu for f in (ours, theirs)]
-    a, b = (np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(jax.device_get(tree))]) for tree in moments)
-    return float(np.linalg.norm(a - b) / np.linalg.norm(b))
-"""
-CLEAR = """\
-state = batch = sys.last_value = sys.last_traceback = sys.last_exc = get_ipython().InteractiveTB.tb = None
-gc.collect();
-"""
+COMFORTABLE = 0.6  # of the largest size: where a step as written is timed
 
 
-def fraction():
-    import pynvml
+def measure(name, mode):
+    import jax
+    import numpy as np
+    from models import CASES, OVER_A_BATCH
 
-    pynvml.nvmlInit()
-    memory = pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByIndex(0), version=pynvml.nvmlMemory_v2)
-    return f"{POOL / (memory.total - memory.reserved):.6f}"
+    import convmagic
+    from convmagic.steps.call import Call
+    from convmagic.steps.hooks import Lowering
+    from convmagic.steps.search import as_written, search
 
+    turn = os.open(os.environ["TURNS"], os.O_RDONLY)  # held until the process ends
+    fcntl.flock(turn, fcntl.LOCK_SH)
+    case = CASES[name]()
+    params = jax.eval_shape(case.parameters) if mode == "dry" else case.parameters()
+    function = jax.value_and_grad(case.function) if case.trains else case.function
 
-class Model:
-    def __init__(self, kernel, name):
-        self.kernel, self.name, self.began = kernel, name, time.time()
-        kernel.ok(f"{SET_UP}name = {name!r}\nstep, shapes = training(name)")
+    def data(size):
+        def draw(s, key):
+            return jax.random.randint(key, s.shape, 0, 10) if s.dtype == "int32" else jax.random.normal(key, s.shape)
 
-    def say(self, what, **figures):
-        print(json.dumps({"model": self.name, "at": round(time.time() - self.began), what: figures}), flush=True)
+        shapes, tree = jax.tree.flatten(case.data(size))
+        return tree.unflatten(jax.jit(lambda: [draw(s, jax.random.key(n)) for n, s in enumerate(shapes)])())
 
-    def trial(self, what, size):
-        cell = self.kernel.run(f"ms = example_time(step, {size})", 300)
-        ms = round(self.kernel.value("ms"), 4) if cell.status == "ok" else None
-        self.say(what, batch=size, ms=ms, said=(cell.traceback + cell.stream("stderr"))[:300])
-        self.kernel.ok(CLEAR)
-        return ms
-
-    def check(self, size):
-        """Returns the plan. The check has a trace cache of its own, so the call that follows starts cold."""
-        kernel = self.kernel
-        kernel.ok(f"state, batch = new_state(shapes), jax.device_put(host_batch(name, {size}))")
-        start, request = time.time(), kernel.start("%convcheck step(state, batch)")
-        kernel.until(lambda: kernel.cells[request].cards or kernel.cells[request].reply, 120)
-        estimate = time.time() - start
-        whole = kernel.finish(request, 300).finished_at - start
-        plan, start = kernel.report()["plan"], time.time()
-        first = kernel.ok("jax.block_until_ready(step(state, batch));", 300).finished_at - start
-        seconds = {"estimate": round(estimate, 1), "whole": round(whole, 1), "first call": round(first, 1)}
-        self.say("check", batch=size, planned=plan["planned"], largest=plan["batch"]["largest"], **seconds)
-        kernel.ok(CLEAR)
-        return plan
-
-    def cure(self, sizes):
-        kernel, size = self.kernel, sizes[0]
-        cell = kernel.run(
-            f"state, batch = new_state(shapes), jax.device_put(host_batch(name, {size}))\n"
-            "state = step(state, batch)\njax.block_until_ready(state);",
-            300,
+    def call(size):
+        jaxpr = jax.make_jaxpr(function)(params, case.data(size))
+        return Call(
+            jaxpr,
+            Lowering.of(jaxpr.in_avals, {"name": name, "donated_invars": ()}, None)._replace(
+                shardings=(None,) * len(jaxpr.in_avals)
+            ),
         )
-        report = kernel.report()
-        fixes = [fix["id"] for fix in report["fixes"]]
-        self.say("unfitted", batch=size, status=cell.status, cause=report["cause"], fixes=fixes, notes=report["notes"])
-        if "recompute" in fixes:
-            kernel.click(widget_of(cell), "fix:recompute")
-        else:
-            kernel.ok("step = convmagic.fit(step)")
-        kernel.ok(CLEAR)
-        for size in sizes:
-            if self.trial("fitted", size):
-                break
 
+    def rounded(size):
+        return max(round(size / case.step), 1) * case.step
 
-def measure(kernel, name, healthy, too_big, beyond):
-    model = Model(kernel, name)
-    kernel.ok("unfitted = step")
-    if not healthy:
-        for size in too_big:
-            model.trial("as written", size)
-        return
-    plan = model.check(healthy)
-    model.trial("healthy", healthy)
-    suggested = plan["batch"]["largest"]
-    model.trial("suggested", suggested)
-    if any(too_big):
-        model.cure(too_big)
-        fitted = f"convmagic.fit(unfitted, {plan['need'] * 0.7})"
-        cell = kernel.ok(f"error = gradient_error({fitted}, unfitted, {healthy})", 300)
-        model.say("gradient", error=kernel.value("error"), said=cell.stream("stderr")[:300])
-        kernel.ok("step = unfitted")
-    for factor in BEYOND_THE_SUGGESTION if beyond else ():
-        if not model.trial("beyond", math.ceil(suggested * factor)):
-            break
+    if mode == "exact":
+        need = as_written(call(case.small), True).need
+        budget = need.account.fixed() + (need.total() - need.account.fixed()) // 4
+        given = data(case.small)
+        with jax.default_matmul_precision("highest"):
+            whole = jax.jit(function)(params, given)
+            results = {"error": convmagic.fit(jax.jit(function), budget)(params, given)}
+            if name in OVER_A_BATCH:
+                parts = jax.tree.map(lambda x: x.reshape(4, -1, *x.shape[1:]), given)
+                each = jax.jit(lambda params, parts: jax.lax.map(lambda part: function(params, part), parts))(
+                    params, parts
+                )
+                results["by_hand"] = jax.tree.map(
+                    lambda x, w: x.reshape(w.shape) if x.size == w.size else x.mean(0), each, whole
+                )
+            if name == "vae":  # two tiles that overlap by a third of the image, blended as diffusers does
+                top, bottom = (np.asarray(jax.jit(function)(params, given[:, a : a + 32])) for a in (0, 16))
+                ramp = np.linspace(0, 1, 128)[:, None, None]
+                blend = top[:, 128:] * (1 - ramp) + bottom[:, :128] * ramp
+                results["by_hand"] = np.concatenate([top[:, :128], blend, bottom[:, 128:]], 1)
+
+        def flat(tree):
+            return np.concatenate([np.ravel(x) for x in jax.tree.leaves(tree[1] if case.trains else tree)]).astype("f8")
+
+        return {
+            key: float(np.linalg.norm(flat(own) - flat(whole)) / np.linalg.norm(flat(whole)))
+            for key, own in results.items()
+        }
+
+    # The largest size as written is where XLA's own plan fills the pool.
+    size = case.small
+    for asks_xla in (False, False, False, *[True] * (mode != "dry")):
+        need = as_written(own := call(rounded(size)), True).need
+        need = need.confirmed(own.ask_xla(own.program, True).result()) if asks_xla else need
+        weights = sum(x.size * 4 for x in jax.tree.leaves(params)) * (1 + case.trains)
+        size = rounded(size) * ((POOL - weights) / (need.planned() - weights)) ** (1 / case.power)
+        each = (need.account.fixed() - weights) / (need.planned() - weights)  # of the pool, for data and results
+    times = min(case.goal, 0.5 / max(each, 1e-9))
+    large = math.ceil(size * times ** (1 / case.power) / case.step) * case.step
+    usual = rounded(size * COMFORTABLE ** (1 / case.power))
+    usual -= usual % 8 * (usual > 32)
+    found = {"largest": int(size), "fitted": large, "times": round((large / size) ** case.power, 1)}
+    if mode == "dry":
+        own, began = call(large), time.perf_counter()
+        version = search(own, as_written(own, True), POOL, asks_xla=False)
+        found |= {"GiB": round(version.need.total() / 2**30, 2), "work": round(version.work, 2)}
+        return found | {"seconds": round(time.perf_counter() - began, 1), "how": version.description}
+
+    def first_call(step, size):
+        given, began = jax.block_until_ready(data(size)), time.perf_counter()
+        jax.block_until_ready(step(params, given))
+        return round(time.perf_counter() - began, 1)
+
+    def unit_time(step, size):
+        given, seconds = data(size), []
+        while sum(seconds) < 0.4:
+            began = time.perf_counter()
+            jax.block_until_ready(step(params, given))
+            seconds.append(time.perf_counter() - began)
+        return min(seconds) / size**case.power
+
+    runs = (jax.jit(function), usual), (convmagic.fit(jax.jit(function)), large)
+    found["first_calls"] = [first_call(*run) for run in runs]
+    fcntl.flock(turn, fcntl.LOCK_UN)
+    fcntl.flock(turn, fcntl.LOCK_EX)
+    plain, fitted = (unit_time(*run) for run in runs)
+    return found | {"time": round(fitted / plain, 2)}
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("trials", nargs="+", metavar="MODEL:HEALTHY:TOO_BIG")
-    parser.add_argument("--beyond", action="store_true")
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("names", nargs="*")
+    parser.add_argument("--jobs", type=int, default=1)
+    for mode in ("exact", "dry"):
+        parser.add_argument(f"--{mode}", dest="mode", action="store_const", const=mode)
     options = parser.parse_args()
-    for argument in options.trials:
-        name, healthy, too_big = argument.split(":")
-        with tempfile.TemporaryDirectory() as folder:
-            kernel = Kernel(Path(folder), CUDA_VISIBLE_DEVICES="0", XLA_PYTHON_CLIENT_MEM_FRACTION=fraction())
-            try:
-                measure(kernel, name, int(healthy), [int(size) for size in too_big.split(",")], options.beyond)
-            except AssertionError as error:  # the other models are still worth their time
-                print(json.dumps({"model": name, "failed": str(error)[-1500:]}), flush=True)
-            finally:
-                kernel.close()
+    if "TURNS" in os.environ:
+        print(json.dumps({"name": options.names[0]} | measure(options.names[0], options.mode)), flush=True)
+        return
+    from models import CASES
+
+    env = dict(os.environ)
+    if options.mode != "dry":
+        query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
+        env["XLA_PYTHON_CLIENT_MEM_FRACTION"] = f"{POOL / 2**20 / (int(subprocess.check_output(query)) - 500):.4f}"
+        # Level 2 chooses among the same kernels, and leaves out the slow comparison of their results.
+        env |= {"JAX_PLATFORMS": "cuda", "XLA_FLAGS": f"--xla_gpu_autotune_level={0 if options.mode else 2}"}
+    with tempfile.TemporaryDirectory() as env["TURNS"], ThreadPoolExecutor(options.jobs) as pool:
+        for name in options.names or CASES:
+            pool.submit(
+                subprocess.run, [sys.executable, __file__, name, *[f"--{options.mode}"] * bool(options.mode)], env=env
+            )
 
 
 if __name__ == "__main__":
+    os.environ.setdefault("JAX_PLATFORMS", "cpu")  # the parent needs only the cases' names
     main()

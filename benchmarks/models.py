@@ -1,203 +1,307 @@
-"""Training steps to measure `fit` and `%convcheck` on, in Flax linen with Adam."""
+"""Steps of many kinds, each in its library's usual way. A case gives (function, parameters, data of a size)."""
 
-import sys
-from pathlib import Path
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
+import equinox as eqx
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
+from flax import nnx
+from jax import ShapeDtypeStruct, lax
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from support.models import Bottleneck, Plain, ResNet50, UNet3D
-
-
-class CheckpointedResNet50(nn.Module):
-    """As an expert would write it: `jax.checkpoint` around the stem and around each block."""
-
-    @nn.compact
-    def __call__(self, x):
-        def stem(_, x):
-            x = nn.relu(nn.BatchNorm(False)(nn.Conv(64, (7, 7), 2, use_bias=False)(x)))
-            return nn.max_pool(x, (3, 3), (2, 2), "SAME")
-
-        x = nn.remat(stem)(self, x)
-        for stage, blocks in enumerate((3, 4, 6, 3)):
-            for block in range(blocks):
-                x = nn.remat(Bottleneck)(64 * 2**stage, 2 if stage and not block else 1)(x)
-        return nn.Dense(1000)(x.mean((1, 2)))
+os.environ["KERAS_BACKEND"] = "jax"
+KEY = jax.random.key(0)
+cross_entropy = optax.softmax_cross_entropy_with_integer_labels
 
 
-class UNet(nn.Module):
-    """As in a diffusion model: residual blocks with group norm, and attention at the bottom."""
-
-    @nn.compact
-    def __call__(self, x):
-        def block(x, width):
-            y = nn.Conv(width, (3, 3))(nn.silu(nn.GroupNorm(8)(x)))
-            y = nn.Conv(width, (3, 3))(nn.silu(nn.GroupNorm(8)(y)))
-            return y + (x if x.shape == y.shape else nn.Conv(width, (1, 1))(x))
-
-        x, skips = nn.Conv(64, (3, 3))(x), []
-        for width in (64, 128):
-            skips.append(block(block(x, width), width))
-            x = nn.avg_pool(skips[-1], (2, 2), (2, 2))
-        x = block(x, 256)
-        x += nn.SelfAttention(4)(x.reshape(len(x), -1, 256)).reshape(x.shape)
-        for skip in reversed(skips):
-            x = jnp.concatenate([x.repeat(2, 1).repeat(2, 2), skip], -1)
-            x = block(block(x, skip.shape[-1]), skip.shape[-1])
-        return nn.Conv(8, (1, 1))(x)
+class Case(NamedTuple):
+    function: Callable  # of (parameters, data)
+    parameters: Callable  # makes them
+    data: Callable  # a size -> its shapes. Integers are drawn below 10.
+    small: int  # a size for comparing results
+    goal: int = 16  # times the largest size that runs as written
+    trains: bool = True
+    step: int = 1  # sizes are multiples of this
+    power: int = 1  # memory and work grow with the size to this power
 
 
-class Dilated(nn.Module):
-    """A gated 1-D net."""
+def floats(*shape):
+    return ShapeDtypeStruct(shape, "float32")
 
-    @nn.compact
-    def __call__(self, x):
-        x, total = nn.Conv(64, (1,))(x), 0
-        for layer in range(18):
-            a, b = jnp.split(nn.Conv(128, (3,), kernel_dilation=2 ** (layer % 6))(x), 2, -1)
-            y = nn.Conv(64, (1,))(jnp.tanh(a) * nn.sigmoid(b))
-            x, total = x + y, total + y
-        return nn.Conv(32, (1,))(nn.relu(total))
+
+def integers(*shape):
+    return ShapeDtypeStruct(shape, "int32")
+
+
+def linen(model, example):
+    return lambda: jax.jit(lambda: model.init(KEY, jnp.zeros(example.shape, example.dtype)))()
+
+
+# Over a batch: tuned on
 
 
 class Transformer(nn.Module):
+    depth: int
+    dropout: float = 0.0
+
+    @nn.compact
+    def __call__(self, x):
+        width, drop = x.shape[-1], nn.Dropout(self.dropout, deterministic=not self.has_rng("dropout"))
+        for _ in range(self.depth):
+            x += drop(nn.MultiHeadDotProductAttention(width // 64)(nn.LayerNorm()(x)))
+            x += drop(nn.Dense(width)(nn.gelu(nn.Dense(4 * width)(nn.LayerNorm()(x)))))
+        return nn.LayerNorm()(x)
+
+
+class Vit(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        x = nn.Conv(384, (8, 8), 8)(x).reshape(len(x), -1, 384)
+        x += self.param("positions", nn.initializers.normal(0.02), x.shape[1:])
+        return nn.Dense(10)(Transformer(6, 0.1)(x).mean(1))
+
+
+def vit():
+    def loss(params, data):
+        order, targets = jax.random.permutation(KEY, len(data[0])), jax.nn.one_hot(data[1], 10)
+        images, targets = (0.7 * x + 0.3 * x[order] for x in (data[0], targets))
+        return optax.softmax_cross_entropy(Vit().apply(params, images, rngs={"dropout": KEY}), targets).mean()
+
+    return Case(loss, linen(Vit(), floats(1, 112, 112, 3)), lambda n: (floats(n, 112, 112, 3), integers(n)), 24)
+
+
+class Tower(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        for width, stride in ((64, 1), (64, 1), (128, 2), (128, 1), (256, 2), (256, 1)):
+            x = nn.silu(nn.Conv(width, (3, 3), stride)(x))
+        return nn.Dense(128)(x.mean((1, 2)))
+
+
+def contrastive():
+    def loss(params, data):
+        a, b = (z / jnp.linalg.norm(z, axis=1, keepdims=True) for z in map(partial(Tower().apply, params), data))
+        return cross_entropy(a @ b.T * 10, jnp.arange(len(a))).mean()
+
+    return Case(loss, linen(Tower(), floats(1, 64, 64, 3)), lambda n: (floats(n, 64, 64, 3),) * 2, 24)
+
+
+def gradient_penalty():
+    def loss(params, data):
+        def score(x):
+            return Tower().apply(params, x)[:, 0]
+
+        slope = jax.grad(lambda x: score(x).sum())((data[0] + data[1]) / 2)
+        return (score(data[0]) - score(data[1]) + 10 * (jnp.sqrt((slope**2).sum((1, 2, 3))) - 1) ** 2).mean()
+
+    return Case(loss, linen(Tower(), floats(1, 64, 64, 3)), lambda n: (floats(n, 64, 64, 3),) * 2, 24)
+
+
+def resnet50():
+    from support.models import ResNet50
+
+    def loss(variables, data):
+        return cross_entropy(ResNet50().apply(variables, data[0], mutable="batch_stats")[0], data[1]).mean()
+
+    return Case(loss, linen(ResNet50(), floats(1, 224, 224, 3)), lambda n: (floats(n, 224, 224, 3), integers(n)), 16, 8)
+
+
+# Over a batch: held out
+
+
+def keras_case(name, trains):
+    import keras
+
+    model = getattr(keras.applications, name)(weights=None, classes=10, classifier_activation=None)
+    others = [variable.value for variable in model.non_trainable_variables]
+
+    def function(weights, data):
+        logits, _ = model.stateless_call(weights, others, data[0] * 50 + 128, training=trains)
+        return cross_entropy(logits, data[1]).mean() if trains else logits
+
+    weights = [variable.value for variable in model.trainable_variables]
+    return Case(function, lambda: weights, lambda n: (floats(n, *model.input_shape[1:]), integers(n)), 12, 16, trains)
+
+
+class Residual(nnx.Module):
+    def __init__(self, width, rngs):
+        self.norm1, self.norm2 = (nnx.GroupNorm(width, 32, rngs=rngs) for _ in range(2))
+        self.conv1, self.conv2 = (nnx.Conv(width, width, (3, 3), rngs=rngs) for _ in range(2))
+
+    def __call__(self, x):
+        return x + self.conv2(nnx.silu(self.norm2(self.conv1(nnx.silu(self.norm1(x))))))
+
+
+class Attention(nnx.Module):
+    def __init__(self, width, rngs):
+        self.norm = nnx.GroupNorm(width, 32, rngs=rngs)
+        self.attend = nnx.MultiHeadAttention(1, width, decode=False, rngs=rngs)
+
+    def __call__(self, x):
+        return x + self.attend(self.norm(x).reshape(len(x), -1, x.shape[-1])).reshape(x.shape)
+
+
+def decoder(first, rngs):
+    """That of VQGAN and of Stable Diffusion's VAE, with one block at each size."""
+
+    def double(x):
+        return jax.image.resize(x, (len(x), 2 * x.shape[1], 2 * x.shape[2], x.shape[3]), "nearest")
+
+    layers = [first, Residual(512, rngs), Attention(512, rngs)]
+    for wide, narrow in ((512, 512), (512, 256), (256, 128)):
+        layers += [double, nnx.Conv(wide, narrow, (3, 3), rngs=rngs), Residual(narrow, rngs)]
+    return nnx.split(
+        nnx.Sequential(*layers, nnx.GroupNorm(128, 32, rngs=rngs), nnx.silu, nnx.Conv(128, 3, (3, 3), rngs=rngs))
+    )
+
+
+def vqgan():
+    graph, state = decoder(nnx.Embed(1024, 512, rngs=(rngs := nnx.Rngs(0))), rngs)
+    return Case(
+        lambda state, codes: nnx.merge(graph, state)(codes), lambda: state, lambda n: integers(n, 16, 16), 12, 16, False
+    )
+
+
+class UNet(eqx.Module):
+    convs: list
+
+    def __init__(self):
+        widths = ((1, 16), (16, 16), (16, 32), (32, 32), (32, 64), (96, 32), (48, 16), (16, 1))
+        self.convs = [
+            eqx.nn.Conv3d(a, b, 3, padding=1, key=jax.random.fold_in(KEY, n)) for n, (a, b) in enumerate(widths)
+        ]
+
+    def __call__(self, x):
+        def joined(low, skip):
+            return jnp.concatenate([jax.image.resize(low, (len(low), *skip.shape[1:]), "nearest"), skip])
+
+        a, b, c, d, e, f, g = (lambda x, conv=conv: jax.nn.relu(conv(x)) for conv in self.convs[:-1])
+        pool = eqx.nn.MaxPool3d(2, 2)
+        top = b(a(x))
+        middle = d(c(pool(top)))
+        return self.convs[-1](g(joined(f(joined(e(pool(middle)), middle)), top)))
+
+
+def dice():
+    def loss(model, scans):
+        p, truth = jax.nn.sigmoid(jax.vmap(model)(scans)), scans > 1
+        return 1 - 2 * (p * truth).sum() / (p.sum() + truth.sum())
+
+    return Case(loss, UNet, lambda n: floats(n, 1, 64, 64, 64), 12)
+
+
+class Language(nn.Module):
     @nn.compact
     def __call__(self, tokens):
-        x = nn.Embed(1024, 512)(tokens) + self.param("places", nn.initializers.zeros, (512, 512))
-        for _ in range(8):
-            x += nn.SelfAttention(8)(nn.LayerNorm()(x), mask=nn.make_causal_mask(tokens))
-            x += nn.Dense(512)(nn.gelu(nn.Dense(2048)(nn.LayerNorm()(x))))
-        return nn.Dense(1024)(nn.LayerNorm()(x))
+        table = nn.Embed(32000, 512)
+        x = table(tokens)
+        for _ in range(4):
+            x += nn.MultiHeadDotProductAttention(8)(nn.RMSNorm()(x), mask=nn.make_causal_mask(tokens))
+            x += nn.Dense(512)(nn.gelu(nn.Dense(2048)(nn.RMSNorm()(x))))
+        return table.attend(nn.RMSNorm()(x))
 
 
-class ConvNeXt(nn.Module):
-    """In bfloat16."""
+def language_loss(params, tokens):
+    real = tokens[:, 1:] > tokens[:, :1]  # so that the examples differ in their number of real tokens
+    return (cross_entropy(Language().apply(params, tokens[:, :-1]), tokens[:, 1:]) * real).sum() / real.sum()
 
+
+def language():
+    return Case(language_loss, linen(Language(), integers(1, 8)), lambda n: integers(n, 257), 12)
+
+
+def clipped():
+    def gradient(params, data):
+        def one(params, image, label):
+            return cross_entropy(Tower().apply(params, image[None])[0], label)
+
+        each = jax.tree.leaves(jax.vmap(jax.grad(one), (None, 0, 0))(params, *data))
+        return [total / len(data[0]) for total in optax.per_example_global_norm_clip(each, 1.0)[0]]
+
+    return Case(
+        gradient, linen(Tower(), floats(1, 32, 32, 3)), lambda n: (floats(n, 32, 32, 3), integers(n)), 24, 16, False
+    )
+
+
+# One example: tuned on
+
+
+class Enlarger(nn.Module):
     @nn.compact
     def __call__(self, x):
-        half = {"dtype": jnp.bfloat16}
-        for stage, (width, blocks) in enumerate(((96, 3), (192, 3), (384, 6), (768, 2))):
-            patch = 2 if stage else 4
-            x = nn.LayerNorm(**half)(nn.Conv(width, (patch, patch), patch, **half)(x))
-            for _ in range(blocks):
-                y = nn.LayerNorm(**half)(nn.Conv(width, (7, 7), feature_group_count=width, **half)(x))
-                x += nn.Dense(width, **half)(nn.gelu(nn.Dense(4 * width, **half)(y)))
-        return nn.Dense(1000)(x.mean((1, 2)))
+        first = x = nn.Conv(64, (3, 3))(x)
+        for _ in range(6):
+            x += 0.1 * nn.Conv(64, (3, 3))(nn.relu(nn.Conv(64, (3, 3))(x)))
+        n, h, w, _ = x.shape
+        x = nn.Conv(256, (3, 3))(x + first).reshape(n, h, w, 2, 2, 64).swapaxes(2, 3).reshape(n, 2 * h, 2 * w, 64)
+        return nn.Conv(3, (3, 3))(x)
 
 
-class VGG(nn.Module):
-    @nn.compact
-    def __call__(self, x):
-        for width, convs in ((64, 2), (128, 2), (256, 3), (512, 3)):
-            for _ in range(convs):
-                x = nn.relu(nn.Conv(width, (3, 3))(x))
-            x = nn.max_pool(x, (2, 2), (2, 2))
-        return nn.Dense(100)(nn.relu(nn.Dense(1024)(x.reshape(len(x), -1))))
+def super_resolution(trains):
+    def function(params, image):
+        result = Enlarger().apply(params, image)
+        return (result**2).mean() if trains else result
+
+    return Case(function, linen(Enlarger(), floats(1, 8, 8, 3)), lambda n: floats(1, n, n, 3), 256, 8, trains, 32, 2)
 
 
-class Mixer(nn.Module):
-    """An MLP-Mixer."""
+def simulation():
+    def loss(params, field):
+        def advance(u, _):
+            return u + 0.001 * (jnp.roll(u, 1, 1) - u + Forcing().apply(params, u)), None
 
-    @nn.compact
-    def __call__(self, x):
-        def mlp(x, width):
-            return nn.Dense(x.shape[-1])(nn.gelu(nn.Dense(width)(x)))
+        return lax.scan(advance, field[0], field[1])[0].var()
 
-        x = nn.Conv(512, (16, 16), 16)(x).reshape(len(x), -1, 512)
-        for _ in range(8):
-            x += mlp(nn.LayerNorm()(x).swapaxes(1, 2), 256).swapaxes(1, 2)
-            x += mlp(nn.LayerNorm()(x), 2048)
-        return nn.Dense(1000)(nn.LayerNorm()(x).mean(1))
+    class Forcing(nn.Module):
+        @nn.compact
+        def __call__(self, u):
+            return nn.Conv(2, (3, 3))(nn.tanh(nn.Conv(32, (3, 3))(nn.tanh(nn.Conv(32, (3, 3))(u)))))
 
-
-class Autoencoder(nn.Module):
-    """Strided convs down, transposed ones up, and no skips."""
-
-    @nn.compact
-    def __call__(self, x):
-        for width in (64, 128, 256):
-            x = nn.leaky_relu(nn.BatchNorm(False)(nn.Conv(width, (4, 4), 2)(x)))
-        for width in (128, 64, 32):
-            x = nn.relu(nn.BatchNorm(False)(nn.ConvTranspose(width, (4, 4), (2, 2))(x)))
-        return nn.Conv(4, (3, 3))(x)
+    return Case(loss, linen(Forcing(), floats(1, 8, 8, 2)), lambda n: (floats(1, 256, 256, 2), floats(n)), 100)
 
 
-class MobileNet(nn.Module):
-    """Inverted residual blocks, each with a depthwise conv."""
-
-    @nn.compact
-    def __call__(self, x):
-        def layer(x, width, window, stride=1, groups=1):
-            conv = nn.Conv(width, (window, window), stride, feature_group_count=groups, use_bias=False)
-            return nn.BatchNorm(False)(conv(x))
-
-        x = nn.relu6(layer(x, 16, 3, 2))
-        for width, window, blocks in ((24, 3, 2), (40, 5, 3), (80, 3, 3), (160, 5, 2)):
-            for block in range(blocks):
-                wide = 6 * x.shape[-1]
-                y = nn.relu6(layer(nn.relu6(layer(x, wide, 1)), wide, window, 1 if block else 2, wide))
-                x = layer(y, width, 1) + (x if block else 0)
-        return nn.Dense(1000)(x.mean((1, 2)))
+# One example: held out
 
 
-# name -> (the model, one example's shape, its dtype, its labels' shape)
-MODELS = {
-    "resnet50": (ResNet50(), (224, 224, 3), "f4", ()),
-    "resnet50-by-hand": (CheckpointedResNet50(), (224, 224, 3), "f4", ()),
-    "unet3d": (UNet3D(), (64, 64, 64, 1), "f4", (64, 64, 64)),
-    "plain": (Plain(), (64, 64, 3), "f4", ()),
-    "unet": (UNet(), (64, 64, 3), "f4", (64, 64)),
-    "dilated": (Dilated(), (16384, 1), "f4", (16384,)),
-    "transformer": (Transformer(), (512,), "i4", (512,)),
-    "convnext": (ConvNeXt(), (224, 224, 3), "f4", ()),
-    "vgg": (VGG(), (128, 128, 3), "f4", ()),
-    "mixer": (Mixer(), (224, 224, 3), "f4", ()),
-    "autoencoder": (Autoencoder(), (256, 256, 3), "f4", (256, 256)),
-    "mobilenet": (MobileNet(), (224, 224, 3), "f4", ()),
+def scan_3d(trains):
+    def function(model, scan):
+        return (model(scan) ** 2).mean() if trains else model(scan)
+
+    return Case(function, UNet, lambda n: floats(1, n, n, n), 96, 8, trains, 8, 3)
+
+
+def vae():
+    graph, state = decoder(nnx.Conv(4, 512, (3, 3), rngs=(rngs := nnx.Rngs(0))), rngs)
+    return Case(
+        lambda state, z: nnx.merge(graph, state)(z), lambda: state, lambda n: floats(1, n, n, 4), 48, 4, False, 8, 2
+    )
+
+
+def long_text():
+    return Case(language_loss, linen(Language(), integers(1, 8)), lambda n: integers(1, n + 1), 1024, 16, True, 256, 2)
+
+
+CASES = {
+    "vit": vit,
+    "contrastive": contrastive,
+    "gradient-penalty": gradient_penalty,
+    "resnet50": resnet50,
+    "convnext": partial(keras_case, "ConvNeXtTiny", True),
+    "xception-inference": partial(keras_case, "Xception", False),
+    "vqgan": vqgan,
+    "dice": dice,
+    "language": language,
+    "clipped": clipped,
+    "sr-inference": partial(super_resolution, False),
+    "sr-training": partial(super_resolution, True),
+    "simulation": simulation,
+    "unet-inference": partial(scan_3d, False),
+    "unet-training": partial(scan_3d, True),
+    "vae": vae,
+    "long-text": long_text,
 }
-
-
-def host_batch(name, size):
-    _, example, dtype, label = MODELS[name]
-    random = np.random.default_rng(0)
-    x = random.random((size, *example), "f4") if dtype == "f4" else random.integers(0, 1024, (size, *example), dtype)
-    return {"x": x, "label": random.integers(0, 4, (size, *label), "i4")}
-
-
-def training(name):
-    """(the jitted step, the shapes of its state)"""
-    model, optimiser = MODELS[name][0], optax.adam(1e-3)
-
-    def initial():
-        variables = model.init(jax.random.key(0), host_batch(name, 1)["x"])
-        return {"variables": variables, "opt_state": optimiser.init(variables["params"])}
-
-    def step(state, batch):
-        def loss(params):
-            logits, stats = model.apply(state["variables"] | {"params": params}, batch["x"], mutable="batch_stats")
-            return optax.softmax_cross_entropy_with_integer_labels(logits, batch["label"]).mean(), stats
-
-        params = state["variables"]["params"]
-        gradients, stats = jax.grad(loss, has_aux=True)(params)
-        updates, opt_state = optimiser.update(gradients, state["opt_state"])
-        return {"variables": stats | {"params": optax.apply_updates(params, updates)}, "opt_state": opt_state}
-
-    return jax.jit(step, donate_argnums=0), jax.eval_shape(initial)
-
-
-def new_state(shapes):
-    """Made on the host, so that nothing else is compiled."""
-    random = np.random.default_rng(0)
-
-    def weights(path, shape):
-        if path[-1].key in ("scale", "var"):
-            return np.ones(shape.shape, shape.dtype)
-        return random.standard_normal(shape.shape, "f4") / np.float32(np.prod(shape.shape[:-1]) + 10) ** 0.5
-
-    variables = jax.tree_util.tree_map_with_path(weights, shapes["variables"])
-    moments = jax.tree.map(lambda shape: np.zeros(shape.shape, shape.dtype), shapes["opt_state"])
-    return jax.device_put({"variables": variables, "opt_state": moments})
+OVER_A_BATCH = list(CASES)[:10]

@@ -30,17 +30,21 @@ def check() -> "Report":
     return check_setup(Host())
 
 
-def fit(step: "Callable[..., Any]", memory: int | str | None = None) -> Any:
-    """The same step in less memory: it recomputes activations during the backward pass, as few as it must.
+def fit(step: "Callable[..., Any] | None" = None, memory: int | str | None = None) -> Any:
+    """The same function, whose jitted calls are split and recomputed as far as they must be to fit in memory.
 
-    `memory` is for the whole call on one device, in bytes or as "12GiB". By default it is what is available.
+    `memory` is for a whole call on one device, in bytes or as "12GiB". By default it is what is available.
+    It also works as a decorator: `@convmagic.fit` or `@convmagic.fit(memory="12GiB")`.
     """
     from convmagic.model.units import parse_size
-    from convmagic.planning import fitting
+    from convmagic.steps.fitting import Fitted
 
+    budget = None if memory is None else parse_size(memory)
+    if step is None:
+        return lambda function: fit(function, budget)
     if not callable(step):
         raise TypeError(f"fit() takes a step function, not {type(step).__name__}")
-    return fitting.fit(step, None if memory is None else parse_size(memory))
+    return Fitted(step, budget)
 
 
 def plan(step: "Callable[..., Any]", /, *args: Any, **kwargs: Any) -> "Report":

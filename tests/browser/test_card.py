@@ -157,44 +157,20 @@ def test_a_calls_convs_sort_and_a_bug_report_downloads(open_notebook):
 
 def test_a_step_that_does_not_fit_is_drawn_and_a_click_fits_it(open_notebook):
     model = (
-        "import jax, jax.numpy as jnp\nfrom support import seams; seams.set_ram(10 * 2**20)\n"
+        "import jax, jax.numpy as jnp\nfrom support import seams; seams.set_ram(16 * 2**20)\n"
         "def loss(ws, x):\n    for w in ws: x = jnp.tanh(x @ w)\n    return x.sum()\n"
-        "original = step = jax.jit(jax.grad(loss))\nws, x = [jnp.eye(32)] * 30, jnp.ones((4096, 32))"
+        "step = jax.jit(jax.grad(loss))\nws, x = [jnp.eye(32)] * 30, jnp.ones((16384, 32))"
     )
-    notebook = open_notebook("%load_ext convmagic", model, "%convcheck step(ws, x)", "print(step is original)")
+    notebook = open_notebook("%load_ext convmagic", model, "%convcheck step(ws, x)", "step(ws, x);")
     notebook.run(0, 1, 2)
     expect(notebook.card.get_by_role("img", name="The step's memory peaks at")).to_be_visible()
     expect(notebook.card.get_by_role("row").filter(has_text="jnp.tanh(x @ w)").first).to_be_visible()
     gallery.assert_readable(notebook.page, {"cm-limit-key", "cm-amounts"})
     label, picture = (notebook.card.locator(part).bounding_box() for part in (".cm-limit-key", ".cm-picture"))
     assert label["y"] + label["height"] <= picture["y"]
-    notebook.button("Recompute activations").click()
-    expect(notebook.status).to_contain_text("step = convmagic.fit(step)")
     notebook.run(3)
-    expect(notebook.output(3)).to_contain_text("False")
-    notebook.button("Undo").click()
-    expect(notebook.status).to_contain_text("step is the step that you defined")
-    notebook.run(3)
-    expect(notebook.output(3)).to_contain_text("True")
-
-
-def test_after_a_death_the_next_load_cures_it_in_place(open_notebook):
-    start = "from support import fake_gpu; fake_gpu.start_jax_that_dies(last_words=False, trial=False)"
-    notebook = open_notebook("%load_ext convmagic", start, fake_gpu.training_cell(batch=2))
-    notebook.run(0, 1)
-    notebook.run(2, wait=False)
-    notebook.page.locator(".jp-Dialog").get_by_role("button", name="Ok").click()
-    notebook.wait_until_idle()
-    notebook.run(0)
-    expect(notebook.card).to_contain_text("previous kernel died of it")
-    notebook.button("Continue with a smaller pool").click()
-    expect(notebook.status).to_contain_text(f"In force, with no restart: {FRACTION}=0.72")
-    notebook.run(1, 2)
-    expect(notebook.output(2)).to_contain_text("ms a step")
-
-
-def test_a_notebook_that_the_first_release_saved_shows_its_card(lab, open_notebook):
-    (lab.folder / "saved.ipynb").write_bytes((Path(__file__).parents[1] / "released/saved.ipynb").read_bytes())
-    notebook = open_notebook(name="saved.ipynb")
-    for text in ("Restart with a smaller pool", "5 convs failed", "Log and traceback"):
-        expect(notebook.output(1).get_by_text(text)).to_be_visible()
+    notebook.output(3).get_by_role("button", name="Make it fit").click()
+    expect(notebook.output(3)).to_contain_text("now needs")
+    expect(notebook.output(3)).to_contain_text("Cured")
+    notebook.output(3).get_by_role("button", name="Undo", exact=True).click()
+    expect(notebook.output(3)).to_contain_text("Undone: Make it fit")

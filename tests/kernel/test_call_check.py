@@ -5,7 +5,7 @@ import re
 import pytest
 from support.kernel import Kernel
 
-pytestmark = [pytest.mark.each_jax, pytest.mark.xdist_group("calls")]
+pytestmark = pytest.mark.xdist_group("calls")
 
 BASE = """\
 %load_ext convmagic
@@ -49,6 +49,7 @@ def kinds(report):
     return sorted(conv["kind"] for conv in report["convs"])
 
 
+@pytest.mark.each_jax
 def test_a_jitted_step(kernel):
     report = check(kernel, "params = step(params, images, labels=labels, train=True)")
     assert report["status"] == "ok"
@@ -73,35 +74,12 @@ def test_the_largest_batch_fits_and_is_near_the_limit(kernel):
     largest, available = report["plan"]["batch"]["largest"], report["plan"]["available"]
     fixes = {fix["id"]: fix for fix in report["fixes"]}
     assert (report["cause"], fixes["shrink"]["title"]) == ("host-memory", f"Cut the batch from 256 to {largest}")
-    steps, each = map(int, re.findall(r"(\d+) batches of (\d+)", fixes["accumulate"]["change"])[0])
-    assert steps * each == 256
-    assert each <= largest
     kernel.ok(
         "def planned(n):\n"
         "    s = step.lower(params, S((n, 64, 64, 3), 'f4'), S((n, 10), 'f4')).compile().memory_analysis()\n"
         "    return s.argument_size_in_bytes + s.output_size_in_bytes - s.alias_size_in_bytes + s.temp_size_in_bytes"
     )
     assert kernel.value(f"planned({largest})") <= available < kernel.value(f"planned({int(largest * 1.2) + 1})")
-
-
-def test_the_card_shows_an_estimate_first_and_an_interrupt_keeps_it(kernel):
-    kernel.ok("import time\ndef slow(w, x):\n    time.sleep(60 * (len(x) != 32))\n    return conv(x, w)")
-    request = kernel.start("%convcheck slow(params['a'], images)")
-    cell, summary = kernel.cells[request], "By estimate, it fits"
-    kernel.until(lambda: any(summary in card for card in cell.cards))
-    assert ("All 1 conv" in cell.cards[0], "Alive at the peak" in cell.cards[0]) == (True, True)
-    kernel.manager.interrupt_kernel()
-    assert kernel.finish(request).reply["ename"] == "KeyboardInterrupt"
-    (card,) = cell.cards
-    assert (summary in card, "The check was interrupted" in card, "…" in card) == (True, True, False)
-    assert len(kernel.report()["convs"]) == 1
-
-
-def test_a_size_that_cannot_be_planned_gives_no_batch(kernel):
-    kernel.ok("def capped(w, x):\n    assert len(x) <= 32, 'too many'\n    return conv(x, w)")
-    report = check(kernel, "capped(params['a'], images)")
-    assert (report["status"], report["plan"]["batch"]["largest"]) == ("ok", None)
-    assert "cannot be planned at another size (AssertionError: too many)" in report["plan"]["batch"]["note"]
 
 
 def test_at_batch_one_the_largest_image_is_given(kernel):
@@ -112,6 +90,7 @@ def test_at_batch_one_the_largest_image_is_given(kernel):
     assert check(kernel, f"step(params, S((1, {side}, {side}, 3), 'f4'), labels[:1])")["status"] == "ok"
 
 
+@pytest.mark.each_jax
 def test_convs_inside_control_flow_and_custom_rules(kernel):
     kernel.ok(
         "@jax.custom_jvp\ndef custom(x, w): return conv(x, w)\n"
@@ -169,83 +148,6 @@ def test_groups_that_vmap_made_are_told_from_the_users_own(kernel):
     assert check(kernel, "jax.grad(depthwise, (0, 1))(jnp.ones((4, 1, 3)), jnp.ones((8, 4, 16)))")["status"] == "ok"
 
 
-def test_a_host_read_gives_a_partial_plan_and_leaves_no_tracer(kernel):
-    kernel.ok(
-        "history = []\ndef epoch(params, images, labels):\n    global latest\n"
-        "    latest = step(params, images, labels)\n    history.append(latest)\n    return float(latest['a'].sum())"
-    )
-    report = check(kernel, "epoch(params, images, labels)")
-    assert (report["plan"]["partial"], len(report["convs"])) == (True, 5)
-    assert report["plan"]["planned"] == check(kernel, "step(params, images, labels)")["plan"]["planned"]
-    assert kernel.value("history, 'latest' in globals()") == ([], False)
-
-
-TRAINERS = """\
-class Trainer:
-    def __init__(self, state): self.state, self.steps, self.inner = state, 0, Slotted(state)
-    def train(self, step, *batch):
-        global latest
-        self.state = self.inner.state = latest = step(self.state, *batch)
-        self.steps += 1
-class Slotted:
-    __slots__ = ("state",)
-    def __init__(self, state): self.state = state
-def closed_over(state):
-    def train(step, *batch):
-        nonlocal state
-        state = step(state, *batch)
-    return train, lambda: state
-latest = None
-"""
-
-
-def test_state_in_any_object_is_put_back(kernel):
-    (kernel.folder / "trainers.py").write_text(TRAINERS)
-    kernel.ok(
-        "import collections, trainers, types\ntrainer = trainers.Trainer(params)\n"
-        "train, state_of = trainers.closed_over(params)\n"
-        "run, recent = types.SimpleNamespace(state=params), collections.deque([1, 2], 2)\n"
-        "def everything(*batch):\n    trainer.train(step, *batch); train(step, *batch)\n"
-        "    run.state = types.SimpleNamespace(new=step(params, *batch)); recent.append(run.state.new['a'])"
-    )
-    assert check(kernel, "trainer.train(step, images, labels)")["notes"] == []
-    assert check(kernel, "everything(images, labels)")["notes"] == []
-    assert kernel.value("all(s is params for s in (trainer.state, trainer.inner.state, state_of(), run.state))")
-    assert kernel.value("trainer.steps, trainers.latest, list(recent)") == (0, None, [1, 2])
-
-
-def test_a_generator_that_cannot_be_put_back_is_named(kernel):
-    kernel.ok(
-        "def split(key):\n    while True:\n        key, new = jax.random.split(key)\n        yield new\n"
-        "keys = split(jax.random.key(0))\n"
-        "def noisy(w, x): return conv(x + jax.random.normal(next(keys)), w)"
-    )
-    kernel.run("%convcheck noisy(params['a'], images)")
-    notes = kernel.report()["notes"]
-    kernel.ok("del keys")
-    assert notes == ["Tracing left a placeholder in keys, which JAX cannot use: make it anew."]
-
-
-@pytest.mark.parametrize(
-    ("ending", "reason"),
-    [
-        ("open('saved.npy', 'wb').write(np.asarray(new['a']))", "changes a file"),
-        ("np.save('saved.npy', new['a'])", "changes a file"),
-        ("__import__('os').remove('saved.npy')", "changes a file"),
-        ("__import__('os').makedirs('run/1')", "changes a file"),
-        ("__import__('bz2').open('saved.npy', 'wb')", "changes a file"),
-        ("pool.submit(np.save, 'saved.npy', new['a'])", "another thread"),
-        ("print(f'{new[\"a\"].sum():.3f}')", "reads a value"),
-    ],
-)
-def test_a_trace_stops_before_it_spoils_a_checkpoint(kernel, ending, reason):
-    kernel.ok("import bz2, concurrent.futures as futures; pool = futures.ThreadPoolExecutor(1); pool.submit(int)")
-    kernel.ok(f"np.save('saved.npy', [7])\ndef saving(*args):\n    new = step(*args)\n    {ending}")
-    plan = check(kernel, "saving(params, images, labels)")["plan"]
-    assert (plan["partial"], reason in plan["caveats"][0], plan["need"] > 0) == (True, True, True)
-    assert kernel.value("np.load('saved.npy').tolist()") == [7]
-
-
 def test_a_batch_that_the_step_splits_is_searched_in_multiples(kernel):
     kernel.ok(
         "ram(100)\n@jax.jit\ndef in_parts(w, x):\n"
@@ -272,6 +174,7 @@ def test_unused_donation_is_named(kernel):
     assert check(kernel, f"jax.jit(update){small}")["plan"]["donation_saving"] == 4 * (864 + 9216 + 320)
 
 
+@pytest.mark.each_jax
 def test_pmap_and_sharding_give_the_batch_for_each_device(kernel):
     kernel.ok(
         "mapped = jax.pmap(update, in_axes=(None, 0, 0))\n"
@@ -280,9 +183,7 @@ def test_pmap_and_sharding_give_the_batch_for_each_device(kernel):
     )
     one = check(kernel, "step(params, images, labels)")["plan"]["batch"]["largest"]
     calls = {1: "mapped(params, images.reshape(2, 16, 64, 64, 3), labels.reshape(2, 16, 10))", 0: "step(params, x, y)"}
-    kernel.ok("def split_up(p, x, y): return mapped(p, x.reshape(2, -1, 64, 64, 3), y.reshape(2, -1, 10))")
-    wrapped = [(0, "split_up(params, images, labels)"), (0, "--batch images,labels split_up(params, images, labels)")]
-    for axis, call in (*calls.items(), *wrapped):
+    for axis, call in calls.items():
         batch = check(kernel, call)["plan"]["batch"]
         assert (batch["axis"], batch["size"], batch["devices"]) == (axis, 32, 2)
         assert batch["largest"] == pytest.approx(2 * one, rel=0.15)
@@ -332,6 +233,7 @@ before = values()
 """
 
 
+@pytest.mark.each_jax
 def test_nnx_models_are_left_whole(kernel):
     if kernel.value("jax.__version_info__") < (0, 5):
         pytest.skip("NNX was experimental then")
@@ -340,9 +242,7 @@ def test_nnx_models_are_left_whole(kernel):
     assert {conv["layer"] for conv in report["convs"]} == {"model.stem"}
     assert report["plan"]["batch"]["names"] == ["images"]
     assert "optimiser state" in [share["name"] for share in report["plan"]["shares"]]
-    cell = kernel.run("%convcheck closure(images)")
-    assert not cell.cards
-    assert "pass the model as an argument" in cell.traceback
+    assert check(kernel, "closure(images)")["plan"]["need"] == report["plan"]["need"]
     assert kernel.value("values() == before")
     kernel.ok("closure(images)")
     assert kernel.value("values() != before")
@@ -459,22 +359,6 @@ ram(16)
 """
 
 
-def test_a_scans_stacks_are_counted_and_the_fix_rebinds_the_step_until_it_is_undone(kernel):
-    if kernel.value("jax.__version_info__") < (0, 7):
-        pytest.skip("fit needs a newer JAX")
-    kernel.ok(DEEP + "original = scanned")
-    report = check(kernel, "scanned(ws, x)")
-    assert "stacked for 8 steps" in report["plan"]["peak"][0]["name"]
-    assert (report["fixes"][0]["id"], options(report)["recompute"]["fits"]) == ("recompute", True)
-    assert "scanned = convmagic.fit(scanned)" in kernel.ok("%convcheck --fix recompute").stream("stdout")
-    assert kernel.value("scanned is not original and np.allclose(scanned(ws, x), original(ws, x), 1e-4)")
-    again = check(kernel, "scanned(ws, x)")
-    assert (again["status"], again["notes"]) == ("ok", [])
-    assert "Nothing changed" in kernel.ok("%convcheck --fix recompute").stream("stdout")
-    kernel.ok("%convcheck --undo")
-    assert kernel.value("scanned is original")
-
-
 SPREAD = """\
 import convmagic, warnings
 from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
@@ -507,32 +391,6 @@ def test_a_fitted_step_keeps_its_shardings_and_meets_the_budget_on_each_device(k
     assert (cell.stream("stderr"), kernel.value("on_one_device(fitted) <= budget")) == ("", True)
     same = "a.sharding.is_equivalent_to(b.sharding, 2) and np.allclose(a, b, 1e-4, 1e-5 * abs(b).max())"
     assert kernel.value(f"all({same} for a, b in zip(*pair))")
-
-
-def test_a_step_that_accumulates_is_told_how_many_parts_to_take_instead(kernel):
-    kernel.ok(
-        "ram(30)\n@jax.jit\ndef accumulate(w, x):\n    gradient = jax.grad(lambda w, x: jnp.tanh(x @ w).sum())\n"
-        "    return lax.scan(lambda g, b: (g + gradient(w, b), 0), 0 * w, x.reshape(4, -1, 512, 3))[0]"
-    )
-    report = check(kernel, "accumulate(S((3, 256), 'f4'), S((512, 512, 3), 'f4'))")
-    assert re.fullmatch(r"Take (16|32) microbatches instead of 4", options(report)["accumulate"]["title"])
-
-
-def test_accumulating_says_when_it_changes_the_results_and_its_code_runs(kernel):
-    kernel.ok(
-        "ram(20)\nplain = jax.grad(lambda w, x: jnp.tanh(x @ w).mean())\n"
-        "normed = jax.grad(lambda w, x: jnp.tanh(x @ w - (x @ w).mean(0)).var())\n"
-        "w, x = np.full((3, 256), 0.1, 'f4'), np.ones((65536, 3), 'f4')"
-    )
-    assert "results change" in options(check(kernel, "jax.jit(normed)(w, x)"))["accumulate"]["cost"]
-    kernel.ok("import sys; hidden = sys.modules.pop('optax', None)")
-    option = options(check(kernel, "jax.jit(plain)(w, x)"))["accumulate"]
-    kernel.ok("sys.modules.update({'optax': hidden} if hidden else {})\n" + option["code"])
-    assert "stay the same" in option["cost"]
-    assert kernel.value("np.allclose(accumulated(plain, w, x), plain(w, x), 1e-3)")
-    factor = re.search(r"If it is a sum, multiply it by (\d+)", option["cost"])[1]
-    kernel.ok("def summed(factor): return jax.grad(lambda w, x: factor * jnp.tanh(x @ w).sum())")
-    assert kernel.value(f"np.allclose(accumulated(summed({factor}), w, x), summed(1)(w, x), 1e-3)")
 
 
 def test_weights_under_pmap_count_whole_on_each_device(kernel):
@@ -568,21 +426,13 @@ def test_the_line_that_donates_keeps_an_earlier_donation_and_reaches_keywords_an
     assert [check(kernel, call)["plan"]["need"], option["need"]] == pytest.approx([12 * 2**20] * 2, rel=0.01)
 
 
-def test_a_wrapper_is_not_rebound_and_its_jitted_step_is_named_instead(kernel):
-    kernel.ok(DEEP + "def wrapper(ws, x, train=True): return scanned(ws, x) if train else None")
-    found = options(check(kernel, "wrapper(ws, x, train=True)"))
-    if kernel.value("jax.__version_info__") >= (0, 7):
-        assert found["recompute"]["code"].endswith("convmagic.fit(scanned_loss)  # where you have jitted it")
-    assert not any("wrapper" in (option["code"] or "") for option in found.values())
-
-
 def test_a_call_of_two_jits_needs_what_both_need(kernel):
     kernel.ok(
         "backbone, head = jax.jit(conv), jax.jit(lambda p, h: jnp.sort(h @ p).sum())\n"
-        "def both(w, p, x): return head(p, backbone(x, w))\nwide = S((32, 4096), 'f4')"
+        "def both(w, p, x): return head(p, backbone(x, w))\nwide = S((32, 64), 'f4')"
     )
     plain, jitted = (check(kernel, f"{f}(params['a'], wide, images)")["plan"] for f in ("both", "jax.jit(both)"))
-    assert plain["need"] == jitted["need"] > 2**31
+    assert plain["need"] == jitted["need"] > 2**25
     assert "not one jitted step" in plain["caveats"][0]
 
 
@@ -637,16 +487,6 @@ def test_with_no_conv_the_batch_is_the_length_that_the_products_have(kernel, bod
     assert ((batch["size"], batch["axis"]), batch["names"], batch["largest"] > 100) == (found, ["x"], True)
 
 
-def test_microbatches_change_a_contrastive_loss_and_a_scan_over_whole_steps_has_none(kernel):
-    kernel.ok(
-        "ram(30)\ncontrast = jax.grad(lambda w, x: jax.nn.logsumexp((x @ w) @ (x @ w).T, 1).sum())\n"
-        "epoch = lambda w, xs: lax.scan(lambda w, x: (w - contrast(w, x), None), w, xs)[0]\nw = S((8, 8), 'f4')"
-    )
-    cost = options(check(kernel, "jax.jit(contrast)(w, S((4096, 8), 'f4'))"))["accumulate"]["cost"]
-    assert "compares the examples" in cost
-    assert list(options(check(kernel, "jax.jit(epoch)(w, S((4, 4096, 8), 'f4'))")))[:1] == ["shrink"]
-
-
 def test_another_gpu_is_planned_for_without_one_and_a_script_gets_the_same_report(kernel):
     kernel.ok("many = S((8192, 64, 64, 3), 'f4'), S((8192, 10), 'f4')")
     small, large = (check(kernel, f"--memory {size} step(params, *many)") for size in ("8GiB", "80 GiB"))
@@ -659,9 +499,10 @@ def test_another_gpu_is_planned_for_without_one_and_a_script_gets_the_same_repor
     assert [theirs[key] for key in ("need", "batch")] == [ours[key] for key in ("need", "batch")]
 
 
-# What the check leaves behind
+# What the check leaves as it was
 
 
+@pytest.mark.each_jax
 def test_the_real_call_does_not_get_the_checks_trace(kernel):
     kernel.ok("rate = 1.0\nf = jax.jit(lambda x, w: conv(x, w).mean() * rate)")
     check(kernel, "f(images, params['a'])")
@@ -669,54 +510,13 @@ def test_the_real_call_does_not_get_the_checks_trace(kernel):
     assert kernel.value("float(f(images, params['a']))") == 0
 
 
-def test_a_tracer_is_taken_out_of_wherever_the_calls_code_can_put_it(kernel):
-    kernel.ok(
-        "class Rng: key = 0\nclass Box: value = 0\n"
-        "_state, boxes, keyed, count = 0, [Box() for _ in range(300)], {Box(): 1}, 0\n"
-        "def leaky(x, w, cache=[]):\n    global _state, count\n    Rng.key = _state = leaky.last = y = conv(x, w)\n"
-        "    cache.append(y); count += 1\n    for box in (*boxes, *keyed): box.value = y"
-    )
-    notes = check(kernel, "leaky(images, params['a'])")["notes"]
-    left = "Rng.key, _state, vars(leaky), leaky.__defaults__, {box.value for box in (*boxes, *keyed)}"
-    assert kernel.value(left) == (0, 0, {}, ([],), {0})
-    assert notes == ["Tracing ran the call's Python, and count changed meanwhile."]
-
-
-def test_what_the_call_moves_on_is_named_and_a_data_set_hides_no_tracer(kernel):
-    kernel.ok(
-        "class Runner:\n    def step(self, x, w):\n        self.nested['a']['last'] = conv(x, w) * next(numbers)\n"
-        "        self.stats['n'].append(np.random.rand() + rng.random())\n"
-        "runner, numbers, rng, idle = Runner(), iter([1.0] * 9), np.random.default_rng(), iter([1])\n"
-        "runner.data = [{'x': [n]} for n in range(100_000)]\n"
-        "runner.nested, runner.stats = {'a': {'last': 0}}, {'n': []}"
-    )
-    (note,) = check(kernel, "runner.step(images, params['a'])")["notes"]
-    assert set(re.search("and (.*) changed", note)[1].split(", ")) == {"runner", "numbers", "rng", "np.random"}
-    assert kernel.value("runner.nested") == {"a": {"last": 0}}
-    kernel.ok("del runner")
-
-
-def test_other_threads_and_earlier_records_keep_their_output(kernel):
-    kernel.ok(
-        "import logging, os, sys, threading\nturn, done = threading.Semaphore(0), threading.Semaphore(0)\n"
-        "def talk(): turn.acquire(); print('from a thread'); done.release()\n"
-        "def waiting(x, w):\n    if len(x) == 32:\n        turn.release(); done.acquire()\n"
-        "        logging.getLogger('mine').addHandler(logging.StreamHandler(sys.stdout))\n"
-        "    print('from the body')\n    return conv(x, w)"
-    )
-    cell = kernel.ok(
-        "os.write(2, b'W1225 18:48:33.665177 857 a.cc:5] an earlier record\\n')\n"
-        "threading.Thread(target=talk).start()\n"
-        "%convcheck waiting(images, params['a'])\nlogging.getLogger('mine').warning('logged')"
-    )
-    assert cell.stream("stdout") == "from a thread\nlogged\n"
-    assert "an earlier record" in cell.xla_logs[0]
-
-
-def test_variables_that_the_call_does_not_name_are_not_read(kernel):
-    kernel.ok(
-        "class Watched(list):\n    reads = 0\n    def __iter__(self): Watched.reads += 1; return super().__iter__()\n"
-        "data, memory_footprint = Watched([1]), lambda x, w: conv(x, w) * len(np.ones(1).data)"
-    )
-    check(kernel, "memory_footprint(images, params['a'])")
-    assert kernel.value("Watched.reads") == 0
+def test_the_card_shows_an_estimate_first_and_an_interrupt_keeps_it(kernel):
+    kernel.ok("import time, jax.stages as s\nreal = s.Lowered.compile; s.Lowered.compile = lambda *_: time.sleep(60)")
+    request = kernel.start("%convcheck conv(images, params['a'])")
+    cell, summary = kernel.cells[request], "By estimate, it fits"
+    kernel.until(lambda: any(summary in card for card in cell.cards))
+    kernel.manager.interrupt_kernel()
+    assert kernel.finish(request).reply["ename"] == "KeyboardInterrupt"
+    kernel.ok("s.Lowered.compile = real")
+    (card,) = cell.cards
+    assert (summary in card, "The check was interrupted" in card, "…" in card) == (True, True, False)

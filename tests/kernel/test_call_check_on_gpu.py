@@ -1,7 +1,5 @@
 """A call's plan against a GPU's pool. The GPU is faked, and the plans are XLA's for the CPU."""
 
-import re
-
 import pytest
 from support import fake_gpu
 from support.kernel import widget_of
@@ -52,7 +50,7 @@ def test_a_call_fits_then_needs_a_larger_pool_then_does_not_fit(kernel):
 
     too_big = check(kernel, largest * 2)
     assert too_big["cause"] == "out-of-memory"
-    assert [option["id"] for option in too_big["plan"]["options"]] == ["shrink"]  # it keeps no activations
+    assert [option["id"] for option in too_big["plan"]["options"]] == ["shrink"]  # its result alone is too big
     assert not any(fix["restart"] for fix in too_big["fixes"])
     assert int(too_big["fixes"][0]["title"].split()[-1]) == pytest.approx(largest, rel=0.04)
 
@@ -89,37 +87,8 @@ def test_a_suggestion_passes_its_own_check_and_each_way_out_has_its_price(kernel
     assert kernel.report()["status"] == "ok"
     kernel.ok(f"%convcheck deep(w, S(({largest // 8 * 12}, 512, 512, 4), 'f4'))")
     plan = kernel.report()["plan"]
-    assert [option["id"] for option in plan["options"]] == ["recompute", "accumulate", "bfloat16", "shrink"]
+    assert [option["id"] for option in plan["options"]] == ["recompute", "bfloat16", "shrink"]
     assert all(option["need"] <= plan["available"] < plan["need"] for option in plan["options"])
-
-
-def test_after_a_real_failure_one_click_shows_the_plan_and_another_fits_the_step(kernel):
-    kernel.ok(DEEP + "ran = []\n@jax.jit\ndef train(w, x): ran.append(1); return deep(w, x)\noriginal = train")
-    kernel.ok("w, small = jax.numpy.ones((1, 1, 4, 4)), jax.numpy.ones((1, 2, 2, 4)); train(w, small)")
-    cell = kernel.run(
-        "x = S((2048, 512, 512, 4), 'f4')\nif not ran: train(w, x)\n"
-        "raise fake_gpu.xla_error('RESOURCE_EXHAUSTED: Out of memory while trying to allocate 320GiB.')"
-    )
-    report, widget = kernel.report(), widget_of(cell)
-    assert [fix["id"] for fix in report["fixes"]] == ["recompute", "plan", "shrink"]
-    assert (kernel.value("ran"), "No setting" in cell.cards[0], "320 GiB that did not fit" in cell.cards[0]) == (
-        [1],
-        False,
-        True,
-    )
-    kernel.click(widget, "fix:plan")
-    kernel.until(lambda: "Alive at the peak" in kernel.widgets[widget]["card"] and "Alive at the peak" in cell.cards[0])
-    assert "accumulate" in [fix["id"] for fix in kernel.report()["fixes"]]
-    kernel.click(widget, "fix:recompute")
-    assert ("convmagic.fit(train)" in kernel.widgets[widget]["status"], kernel.value("train is original")) == (
-        True,
-        False,
-    )
-    kernel.click(widget, "undo")
-    assert kernel.value("train is original")
-    for said in ("now recomputes", "fitted already"):
-        kernel.click(widget, "fix:recompute")
-        assert said in kernel.widgets[widget]["status"]
 
 
 def test_a_gpu_that_was_described_gets_no_live_reading_of_this_one(kernel):
@@ -128,38 +97,6 @@ def test_a_gpu_that_was_described_gets_no_live_reading_of_this_one(kernel):
     kernel.tell(widget, type="watch", view="a", sight="on-screen")
     memory = kernel.until(lambda: kernel.widgets[widget]["memory"])
     assert ("as described" in memory, "Now" in memory) == (True, False)
-
-
-def test_a_step_that_is_no_variable_gets_the_lines_that_fit_it_and_a_fitted_one_does_not(kernel):
-    kernel.ok(DEEP + "def train(w, x): return deep(w, x)\nclass Trainer: step = jax.jit(train)")
-    failing = (
-        "Trainer.step(jax.numpy.ones((1, 1, 4, 4)), jax.numpy.ones((1, 2, 2, 4)))\n"
-        "raise fake_gpu.xla_error('RESOURCE_EXHAUSTED: Out of memory while trying to allocate 320GiB.')"
-    )
-    cell = kernel.run(failing)
-    fix = kernel.report()["fixes"][0]
-    assert (fix["id"], "train = convmagic.fit(train)" in fix["lines"]) == ("recompute", True)
-    assert "Recomputing may make it fit" in cell.cards[0]
-    assert "yours to do" in kernel.ok("%convcheck --fix recompute").stream("stdout")
-    kernel.run("import convmagic; Trainer.step = convmagic.fit(jax.jit(train))\n" + failing)
-    assert [fix["id"] for fix in kernel.report()["fixes"]] == ["shrink"]
-
-
-def test_the_lines_for_bfloat16_work_with_flaxs_batch_norm(kernel):
-    model = (
-        "class Net(nn.Module):\n    @nn.compact\n    def __call__(self, x):\n"
-        "        for _ in range(4): x = nn.relu(BatchNorm(False)(Dense(512)(x)))\n        return x.astype('f4').sum()\n"
-        "state, x = jax.eval_shape(Net().init, jax.random.key(0), S((1, 512), 'f4')), S((2**24, 512), 'f4')\n"
-        "train = jax.jit(jax.grad(lambda state, x: Net().apply(state, x, mutable='batch_stats')[0]))\n"
-        "%convcheck train(state, x)"
-    )
-    kernel.ok("jax.devices(); from flax import linen as nn; from flax.linen import BatchNorm, Dense")
-    kernel.ok(model)
-    (lines,) = (fix["lines"] for fix in kernel.report()["fixes"] if fix["id"] == "bfloat16")
-    kernel.ok(f"{lines}\n{model}")
-    program = kernel.value("train.lower(state, x).as_text()")
-    assert set(re.findall(r"(?m)dot_general.*x(\w+)>$", program)) == {"bf16"}
-    assert "bfloat16" not in [fix["id"] for fix in kernel.report()["fixes"]]
 
 
 def test_the_search_for_tiny_examples_stops_at_its_bound(kernel):

@@ -39,12 +39,12 @@ def test_with_them_there_is_no_note(kernel):
 
 @pytest.mark.each_jax
 def test_without_a_way_to_ask_xla_a_call_keeps_its_convs_and_its_estimate(kernel):
-    kernel.ok(f"{CONV}\nx, w = jnp.ones((2, 3, 8, 8)), jnp.ones((4, 3, 1, 1))\n{hide('jax._src.core', 'eval_jaxpr')}")
+    kernel.ok(f"{CONV}\nx, w = jnp.ones((2, 3, 8, 8)), jnp.ones((4, 3, 1, 1))\ndel jax.stages.Compiled.memory_analysis")
     (card,) = kernel.ok("%convcheck conv(x, w)").cards
     report = kernel.report()
     assert ([conv["result"] for conv in report["convs"]], report["plan"]["estimate"]) == (["f32[2,4,8,8]"], True)
     assert "By estimate, it fits" in card
-    assert "XLA did not confirm the estimate (ImportError" in card
+    assert "XLA did not confirm the estimate (AttributeError" in card
 
 
 @pytest.mark.each_ipykernel

@@ -184,9 +184,9 @@ def is_polling_memory():
 
 def sizes_on_one_device(function, **arguments):
     """The account's peak, which XLA has not corrected."""
-    from convmagic.planning import account, tracing, xla_plan
+    from convmagic.steps import account, capture
 
-    return account.account(xla_plan.find_unit(tracing.Call(function, arguments, {}, {}).trace()).program()).peak
+    return account.account(capture.capture(function, capture.Arguments(arguments, {})).call.program).peak
 
 
 # Views

@@ -12,7 +12,8 @@ from convmagic.logs.convs import stablehlo
 from convmagic.model.conv_limits import why_unsupported
 from convmagic.model.evidence import Evidence, Gpu, LogMessage, Plan
 from convmagic.model.messages import Unsupported
-from convmagic.planning.jaxpr_convs import find_convs
+from convmagic.steps.capture import Arguments, capture
+from convmagic.steps.convs import find_convs
 
 
 def conv(x, w, result="int32"):
@@ -27,7 +28,8 @@ def arguments(dtype="int8"):
 
 
 def traced(function, dtype="int8"):
-    return tuple(found.conv for found in find_convs(jax.make_jaxpr(function)(*arguments(dtype)), ["x", "w", "bias"]))
+    found = capture(function, Arguments(dict(zip(["x", "w", "bias"], arguments(dtype), strict=True)), {}))
+    return tuple(find_convs(found.call, found.is_jitted))
 
 
 def reasons(function, dtype="int8"):
@@ -89,7 +91,7 @@ REFUSED = {
 
 @pytest.mark.parametrize("name", FUSED)
 def test_a_quantised_conv_that_xla_fuses_passes(name):
-    assert reasons(jax.jit(FUSED[name])) == [None]
+    assert reasons(jax.jit(FUSED[name])) == [None] * (name != "a dead conv")  # which XLA drops
 
 
 @pytest.mark.parametrize("name", REFUSED)

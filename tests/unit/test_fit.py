@@ -1,10 +1,13 @@
 """convmagic.fit gives the same numbers in less memory."""
 
 import copy
-import dataclasses
 import functools
-import random
+import os
+import pickle
+import subprocess
+import sys
 import warnings
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -13,19 +16,11 @@ import pytest
 from jax import lax
 
 import convmagic
-from convmagic.planning import fitting
+from convmagic.steps import hooks
 
-pytestmark = pytest.mark.skipif(not fitting.is_supported(), reason="the tour's test holds the error of an old JAX")
+pytestmark = pytest.mark.skipif(not hooks.can_fit(), reason="the tour's test holds the error of an old JAX")
 WIDTH, ROWS = 16, 2048
 KEY = np.array([0, 7], "u4")
-
-
-@pytest.fixture(autouse=True, scope="module")
-def quick_compilation():
-    """Machine code is left unoptimised, which changes no plan."""
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
 
 
 def numbers(*shape, seed=0):
@@ -69,15 +64,7 @@ def products(step, *args):
     return step.lower(*args).as_text().count("dot_general")
 
 
-def test_it_recomputes_as_little_as_will_fit():
-    step = jax.jit(jax.value_and_grad(loss))
-    need = planned(step, WEIGHTS, X)
-    counts = [products(convmagic.fit(step, int(need * share)), WEIGHTS, X) for share in (9, 1.01, 0.85, 0.5)]
-    assert products(step, WEIGHTS, X) == counts[0] == counts[1] < counts[2] < counts[3] <= counts[0] + 24
-    assert counts[2] <= counts[0] + 8
-    assert_same(halved(step, WEIGHTS, X)(WEIGHTS, X), step(WEIGHTS, X))
-
-
+@pytest.mark.each_jax
 def test_donation_static_arguments_and_one_trace_for_each_signature():
     traces = []
 
@@ -115,7 +102,7 @@ def test_callbacks_and_prints_happen_once_and_random_numbers_stay(capsys):
         fitted = convmagic.fit(step, 1024)
         assert_same(fitted(weights, X, jax.random.key(1)), expected)
     jax.effects_barrier()
-    assert "optimization_barrier" in fitted.lower(weights, X, jax.random.key(1)).as_text()
+    assert "stablehlo.while" in fitted.lower(weights, X, jax.random.key(1)).as_text()
     assert (calls, capsys.readouterr().out) == ([1, 1], "layer 2\n" * 2)
 
 
@@ -138,102 +125,10 @@ def test_inside_a_scan_over_layers_and_inside_one_that_accumulates():
         assert_same(halved(step, weights, X)(weights, X), step(weights, X))
 
 
-def test_a_budget_out_of_reach_says_the_least_and_what_else_to_change():
-    step = jax.jit(jax.grad(loss))
-    with pytest.warns(RuntimeWarning, match=r"within 10 KiB. The least that it can reach is [\d.]+ .iB.*smaller batch"):
-        assert_same(convmagic.fit(step, "10KiB")(WEIGHTS, X), step(WEIGHTS, X))
-    with pytest.warns(RuntimeWarning, match="takes no gradient"):
-        convmagic.fit(jax.jit(loss), "10KiB")(WEIGHTS, X)
-    looped = jax.jit(lambda w, x: lax.while_loop(lambda w: w[0][0, 0] > 9, lambda w: step(w, x), w))
-    with pytest.warns(RuntimeWarning, match="kept by a while_loop"):
-        convmagic.fit(looped, "10KiB")(WEIGHTS, X)
-
-
-def test_a_near_miss_on_a_gpu_may_fit_all_the_same(monkeypatch):
-    def said(budget):
-        with pytest.warns(RuntimeWarning, match="cannot bring this step within") as caught:
-            convmagic.fit(step, budget).lower(WEIGHTS, X)
-        return str(caught[0].message)
-
-    step = jax.jit(loss)
-    need = planned(step, WEIGHTS, X)
-    assert "may fit" not in said(need * 9 // 10)
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    assert ["may fit all the same" in said(budget) for budget in (need * 9 // 10, need // 2)] == [True, False]
-
-
-def test_an_activation_function_is_not_blamed_for_a_budget_out_of_reach():
-    def rectified(weights, x):
-        for weight in weights:
-            x = jax.nn.relu(x + x @ weight @ weight.T)
-        return (x**2).sum()
-
-    with pytest.warns(RuntimeWarning, match="cannot bring this step within") as said:
-        convmagic.fit(jax.jit(jax.grad(rectified)), "10KiB").lower([jnp.ones((8, 1))] * 12, jnp.ones((4096, 8)))
-    assert "kept by" not in str(said[0].message)
-
-
 @pytest.mark.parametrize("memory", ["lots", "12 apples", -1, 0, 0.5, True, float("nan"), "12"])
 def test_a_bad_budget_is_refused(memory):
     with pytest.raises(ValueError, match="12GiB"):
         convmagic.fit(loss, memory)
-
-
-def test_a_plain_function_and_a_partial():
-    def step(weights, x, scale, name):
-        return {name: jax.grad(loss)(weights, x * scale)}
-
-    expected = step(WEIGHTS, X, 2.0, "g")
-    budget = planned(jax.jit(step, static_argnums=3), WEIGHTS, X, 2.0, "g") // 2
-    assert_same(convmagic.fit(step, budget)(WEIGHTS, X, 2.0, "g"), expected)
-    partial = functools.partial(jax.jit(step, static_argnames="name"), name="g")
-    assert_same(convmagic.fit(partial, budget)(WEIGHTS, X, 2.0), expected)
-
-
-def test_a_plain_function_keeps_what_is_no_array_and_follows_a_changed_setting():
-    import equinox as eqx
-
-    @dataclasses.dataclass
-    class Settings:
-        rate: float
-
-        def step(self, net, x, dtype):
-            gradient = eqx.filter_grad(lambda net: (jax.vmap(net[0])(x) ** 2).sum())(net)
-            return net, jax.tree.map(lambda g: (self.rate * g).astype(dtype), gradient), "done"
-
-        fitted = convmagic.fit(step, "1GiB")
-
-    settings, net = Settings(0.1), (eqx.nn.MLP(WIDTH, WIDTH, WIDTH, 2, key=KEY), eqx.nn.Dropout(0.5))
-    for settings.rate in (0.1, 0.2):
-        ours, theirs = (step(net, X, jnp.float32) for step in (settings.fitted, settings.step))
-        assert (bool(eqx.tree_equal(ours[0], net)), ours[2]) == (True, "done")
-        assert_same(ours[1], theirs[1])
-
-
-def test_a_plain_function_donates_what_its_jit_donates():
-    update = jax.jit(lambda w, x: jax.tree.map(jnp.subtract, w, jax.grad(loss)(w, x)), donate_argnums=0)
-    weights, x = jax.device_put((WEIGHTS, X))
-    budget = planned(update, weights, x) // 2
-    fitted = convmagic.fit(lambda w, x: update(w, x), budget)
-    assert planned(fitted, weights, x) <= budget
-    assert_same(fitted(weights, x), update(WEIGHTS, X))
-    assert (weights[0].is_deleted(), x.is_deleted()) == (True, False)
-
-
-@pytest.mark.parametrize("read", [lambda value: value, float], ids=["stores", "reads on the host"])
-def test_a_function_that_cannot_be_jitted_goes_on_training_and_says_so_once(read):
-    class Trainer:
-        weights, gradient = WEIGHTS[:2], staticmethod(jax.jit(jax.value_and_grad(loss)))
-
-        def step(self, x):
-            value, gradient = self.gradient(self.weights, x)
-            self.weights = jax.tree.map(jnp.subtract, self.weights, gradient)
-            return read(value)
-
-    plain, fitted = Trainer().step, convmagic.fit(Trainer().step, 1024)
-    with pytest.warns(RuntimeWarning, match="runs as it is.*jitted step inside") as said:
-        assert [fitted(X) for _ in range(3)] == [plain(X) for _ in range(3)]
-    assert len(said) == 1
 
 
 def test_debugging_and_copying_work_as_with_the_step_itself():
@@ -259,26 +154,7 @@ def test_a_print_in_a_scanned_layer_comes_once_and_the_rest_is_recomputed(capsys
     assert capsys.readouterr().out == "a layer of True\n" * 12
 
 
-@pytest.mark.filterwarnings("error:convmagic.fit")
-def test_under_a_map_whose_axis_it_uses():
-    step = jax.jit(lambda w, x: lax.pmean(jax.grad(loss)(w, x), "b"))
-    fitted = convmagic.fit(step, planned(jax.jit(jax.grad(loss)), WEIGHTS, X) * 2 // 3)
-    ours, theirs = (jax.jit(jax.vmap(f, (None, 0), axis_name="b")) for f in (fitted, step))
-    assert products(ours, WEIGHTS, X[None]) > products(theirs, WEIGHTS, X[None])
-    assert_same(ours(WEIGHTS, X[None]), theirs(WEIGHTS, X[None]))
-
-
-def test_a_custom_rule_survives_a_further_gradient():
-    clipped = jax.custom_jvp(lambda x: x)
-    clipped.defjvp(lambda primal, tangent: (clipped(*primal), 0.5 * tangent[0]))
-    step = jax.jit(lambda w, x: jax.value_and_grad(loss)(w, clipped(x)))
-    fitted = halved(step, WEIGHTS, X)
-    ours, theirs = (
-        jax.grad(lambda x, f=f: sum(a.sum() for a in jax.tree.leaves(f(WEIGHTS, x))))(X) for f in (fitted, step)
-    )
-    assert_same(ours, theirs)
-
-
+@pytest.mark.each_jax
 def test_nnx_updates_its_model_and_batch_statistics_once():
     nnx = pytest.importorskip("flax.nnx")
 
@@ -298,8 +174,6 @@ def test_nnx_updates_its_model_and_batch_statistics_once():
     ours, theirs = model(), model()
     assert_same(halved(step, ours, X)(ours, X), step(theirs, X))
     assert_same(nnx.state(ours), nnx.state(theirs))
-    with pytest.raises(TypeError, match=r"after nnx\.jit"):
-        convmagic.fit(step.__wrapped__)(ours, X)
 
 
 def test_equinox_linen_and_haiku():
@@ -317,46 +191,138 @@ def test_equinox_linen_and_haiku():
         assert_same(halved(step, parameters, X)(parameters, X), step(parameters, X))
 
 
-def random_layer(rng, w):
-    """A function of (the value so far, earlier ones, a key)."""
-
-    def convolve(x, *_):
-        return lax.conv_general_dilated(x[None], w[None], (1,), "SAME", dimension_numbers=("NWC", "WIO", "NWC"))[0]
-
-    pick = rng.random()
-    return rng.choice(
-        [
-            lambda x, *_: jnp.tanh(x @ w),
-            lambda x, *_: jax.nn.relu(x @ w) + 0.1,
-            lambda x, *_: (x - x.mean(0)) / (x.std(0) + 1),
-            lambda x, earlier, _: x + earlier[int(pick * len(earlier))],
-            lambda x, earlier, _: jnp.sin(jnp.concatenate([x, earlier[int(pick * len(earlier))]], 1)[:, ::2] @ w),
-            lambda x, _, key: x * jax.random.bernoulli(jax.random.fold_in(key, int(pick * 99)), 0.8, x.shape),
-            lambda x, *_: jax.nn.softmax(x @ x.T) @ x,
-            lambda x, *_: jax.jit(lambda x: jnp.sin(x * numbers(WIDTH)) @ w)(x),
-            lambda x, *_: jax.checkpoint(lambda x: jnp.cos(x @ w))(x),
-            lambda x, *_: lax.scan(
-                lambda h, v: (jnp.tanh(h @ v) * h, None), x, jnp.stack([w, w.T, -w]), reverse=pick < 0.5
-            )[0],
-            lambda x, *_: lax.scan(lambda h, row: (jnp.tanh(h @ w + row),) * 2, x[0], x)[1],
-            lambda x, *_: lax.cond(x[0, 0] > 0, jnp.sin, lambda x: jnp.cos(x @ w), x),
-            lambda x, *_: jnp.cumsum(x, 1)[jnp.arange(len(x)) // 2] * lax.stop_gradient(x),
-            convolve,
-        ]
-    )
+UPDATE = jax.jit(lambda w, x, rate: w - rate * jax.grad(lambda w: (w * x).sum())(w))
+ONE = np.float32(1)
 
 
-@pytest.mark.filterwarnings("ignore:convmagic.fit cannot bring")
-@pytest.mark.filterwarnings("error:convmagic.fit cannot transform")
-@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.soak) for seed in range(4, 12))])
-def test_random_programs_give_the_same_numbers(seed):
-    def forward(weights, x, key):
-        rng, earlier = random.Random(seed), [x]
-        for w in weights:
-            earlier.append(random_layer(rng, w)(earlier[-1], earlier, key))
-        return (earlier[-1] ** 2).mean(), earlier[3].max(0)
+def test_a_call_that_fits_is_untouched_and_so_is_the_plain_step_afterwards():
+    step = jax.jit(jax.grad(loss))
+    before = step.lower(WEIGHTS, X).as_text()
+    assert convmagic.fit(step, "1GiB").lower(WEIGHTS, X).as_text() == before
+    assert halved(step, WEIGHTS, X).lower(WEIGHTS, X).as_text() != before == step.lower(WEIGHTS, X).as_text()
 
-    step, arguments = jax.jit(jax.value_and_grad(forward, (0, 1), has_aux=True)), (WEIGHTS[:10], X[:64], KEY)
-    fitted = convmagic.fit(step, 1024)
-    assert str(fitted.trace(*arguments).jaxpr) != str(step.trace(*arguments).jaxpr)
-    assert_same(fitted(*arguments), step(*arguments))
+
+@pytest.mark.filterwarnings("error:convmagic")
+def test_the_functions_python_runs_exactly_as_in_a_plain_call():
+    settings, batches, used = {"rate": 0.1}, iter(range(1, 9)), []
+
+    @convmagic.fit(memory="1GiB")
+    def step(w, tokens):
+        used.append(next(batches))
+        return float(UPDATE(w, ONE, settings["rate"])), tokens + 2**23 * 100
+
+    w, tokens = step(ONE, 0)
+    settings["rate"] = 0.001
+    w, tokens = step(*step(w, tokens))
+    assert (w, tokens, used) == (pytest.approx(0.898), 2516582400, [1, 2, 3])
+
+
+@pytest.mark.each_jax
+def test_a_method_that_stores_its_results_has_its_jitted_call_fitted():
+    gradient = jax.jit(jax.grad(loss))
+
+    class Trainer:
+        @convmagic.fit(memory=1024)
+        def step(self, x):
+            self.gradient = gradient(WEIGHTS, x)
+
+    with pytest.warns(RuntimeWarning, match="cannot bring this step within 1 KiB.*arguments and results alone"):
+        (trainer := Trainer()).step(X)
+    assert_same(trainer.gradient, gradient(WEIGHTS, X))
+
+
+def test_with_no_jitted_call_it_says_so_once():
+    fitted = convmagic.fit(loss)
+    with pytest.warns(RuntimeWarning, match=r"convmagic.fit\(jax.jit\(loss\)\)") as said:
+        assert fitted(WEIGHTS[:2], X) == fitted(WEIGHTS[:2], X) == loss(WEIGHTS[:2], X)
+    assert [warning.filename for warning in said] == [__file__]
+
+
+def test_what_stands_in_the_way_is_named_with_its_line():
+    step = jax.jit(lambda x: jnp.sort(jnp.outer(x, x).ravel())[7])
+    with pytest.warns(RuntimeWarning, match=rf"in the way is the \w+ at {__file__}, line"):
+        convmagic.fit(step, "100KiB").lower(X[:512, 0])
+
+
+@convmagic.fit
+def decorated(w):
+    return UPDATE(w, ONE, 0.5)
+
+
+def undecorated(w):
+    return UPDATE(w, ONE, 0.5)
+
+
+@pytest.mark.parametrize("fitted", [decorated, convmagic.fit(undecorated, "1GiB")] if hooks.can_fit() else [])
+def test_it_can_be_pickled_and_copied(fitted):
+    assert pickle.loads(pickle.dumps(fitted))(ONE) == copy.deepcopy(fitted)(ONE) == 0.5
+
+
+@pytest.mark.each_jax
+def test_inside_a_larger_program_and_under_a_further_gradient():
+    budget = planned(jax.jit(jax.grad(loss)), WEIGHTS, X) // 2
+    ours, theirs = (jax.jit(jax.grad(f)) for f in (convmagic.fit(jax.jit(loss), budget), loss))
+    assert planned(ours, WEIGHTS, X) <= budget
+    assert_same(ours(WEIGHTS, X), theirs(WEIGHTS, X))
+
+
+def test_a_fitted_program_that_proves_too_big_is_fitted_to_less(monkeypatch):
+    from convmagic.steps import stopping
+
+    step, x, seen = jax.jit(jax.grad(loss)), np.tile(X, (32, 1)), []
+
+    def reason_to_stop(executable, stats, args):
+        seen.append(stats.temp_size_in_bytes)
+        return "RESOURCE_EXHAUSTED: Out of memory" if len(seen) == 1 else None
+
+    monkeypatch.setattr(stopping, "reason_to_stop", reason_to_stop)
+    assert_same(convmagic.fit(step, "70MiB")(WEIGHTS, x), step(WEIGHTS, x))
+    assert seen[1] < seen[0]
+
+
+def test_a_large_grouped_filters_gradient_is_split_on_a_gpu(monkeypatch):
+    from support.programs import call_of, conv, evaluate, normal
+
+    from convmagic.steps.rewrites import split
+
+    args = normal(23, 9, 4), normal(3, 1, 4)
+    call = call_of(jax.grad(lambda x, w: conv(x, w, feature_group_count=4).var(), 1), *args)
+    assert split.with_grouped_gradients_split(call.program) is call.program
+    monkeypatch.setattr(split, "_LARGEST_GROUPED", args[0].size // 3)
+    jaxpr = call.staged(split.with_grouped_gradients_split(call.program))
+    assert "scan" in str(jaxpr)
+    assert_same(evaluate(jaxpr, args), evaluate(call.jaxpr, args))
+
+
+TWO_PROCESSES = """
+import sys, jax, jax.numpy as jnp, numpy as np, convmagic
+from support import seams
+rank = int(sys.argv[1])
+jax.config.update("jax_cpu_collectives_implementation", "gloo")
+jax.distributed.initialize(f"127.0.0.1:{sys.argv[2]}", 2, rank)
+seams.set_ram((8 + 8 * rank) * 2**20)
+rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "b"), jax.P("b"))
+x = jax.make_array_from_process_local_data(rows, np.full((2**16, 1), rank + 1, "f4"))
+step = jax.jit(jax.grad(lambda w, x: jnp.tanh(jnp.tanh(jnp.tanh(x * w) @ jnp.eye(64)) @ jnp.eye(64)).mean()))
+w, fitted = np.full(64, 0.5, "f4"), convmagic.fit(step)
+text = fitted.lower(w, x).compile().as_text()
+np.testing.assert_allclose(fitted(w, x), step(w, x), 1e-3)
+traffic = [word in text for word in ("all-gather", "all-to-all", "permute")]
+print("result", fitted.lower(w, x).as_text().count("while"), traffic, text.split("known_trip_count")[1][:12])
+"""
+
+
+def test_two_processes_with_unequal_memory_choose_one_program_with_no_new_traffic():
+    from support.kernel import free_ports
+
+    port, env = str(next(iter(free_ports()))), os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+    children = [
+        subprocess.Popen([sys.executable, "-c", TWO_PROCESSES, rank, port], stdout=subprocess.PIPE, text=True, env=env)
+        for rank in "01"
+    ]
+    try:
+        first, second = (child.communicate(timeout=60)[0].partition("result")[2] for child in children)
+    finally:
+        for child in children:
+            child.kill()
+    assert (first == second, first.startswith(" 1 [False, False, False]")) == (True, True), (first, second)

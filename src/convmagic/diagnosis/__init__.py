@@ -27,7 +27,13 @@ def diagnose(evidence: Evidence, log: str = "") -> Report:
     findings = [replace(f, fixes=tuple(_fitted(fix, evidence) for fix in f.fixes)) for f in findings]
     findings, notes = earlier_fixes.learn_from_attempts(findings, evidence)
     checks = checklist.checklist(evidence, findings)
-    if evidence.plan and evidence.plan.estimate and findings and findings[0].topic == "memory":
+    if (
+        evidence.origin == "check"
+        and evidence.plan
+        and evidence.plan.estimate
+        and findings
+        and findings[0].topic == "memory"
+    ):
         findings[0] = replace(findings[0], summary=f"By estimate: {findings[0].summary}")
     return Report(evidence, tuple(findings), (*notes, *_notes(evidence)), log, checks, checklist.summary(evidence))
 
@@ -46,7 +52,7 @@ def _findings(stage: Stage, evidence: Evidence) -> Iterator[Finding]:
 
 def _ranked(evidence: Evidence) -> list[Finding]:
     # A call is planned only once the set-up has passed, or JAX has started with it.
-    flaws = [] if evidence.plan else list(_findings(Stage.SETUP, evidence))
+    flaws = [] if evidence.plan and evidence.origin == "check" else list(_findings(Stage.SETUP, evidence))
     setup = [finding for finding in flaws if not finding.last_resort]
     warnings = [] if evidence.origin == "crash" else list(_findings(Stage.WARNING, evidence))
     failure, unknown = _failure(evidence), None

@@ -6,7 +6,7 @@ from convmagic.diagnosis.frameworks import EMPTY_CACHE, traits
 from convmagic.diagnosis.shortage import JaxShortage
 from convmagic.model import settings
 from convmagic.model.evidence import Evidence, Holder, Process
-from convmagic.model.fix import Env, FitStep, Fix, FreeMemory, PlanCall, SetVariables, ShowCode, ShowCommand
+from convmagic.model.fix import Env, FitCalls, Fix, FreeMemory, PlanCall, SetVariables, ShowCode, ShowCommand
 from convmagic.model.gpu_memory import LEAST_ROOM, GpuMemory, allocator_for, gpu_memory, once_started
 from convmagic.model.plan import Option
 from convmagic.model.units import size
@@ -247,21 +247,19 @@ def shrink(evidence: Evidence, need: int | None = None, available: int | None = 
     if evidence.plan and evidence.plan.options:
         return [_priced(option, evidence) for option in evidence.plan.options]
     fixes = []
-    if evidence.training and not evidence.plan:
-        step = FitStep(evidence.training)
-        change = f"{step.name} keeps fewer activations, and makes the others again during the backward pass."
-        cost = "Up to about a third more time for a step. The results stay the same."
-        action = step if evidence.step else ShowCode(step.where_it_is_made)
-        fixes.append(Fix("recompute", "Recompute activations", change, cost, action))
-        if evidence.call:
-            change = "Also prices the other ways out. It traces the call, which runs its Python but no computation."
-            fixes.append(Fix("plan", "Show what fills the memory", change, action=PlanCall(evidence.call)))
+    if evidence.step and evidence.origin != "check":
+        change = f"convmagic runs {evidence.step} in parts, or makes its activations anew, as far as it has to."
+        cost = "Most often up to a third more time for a step. The results stay the same."
+        fixes.append(Fix("recompute", "Make it fit", f"{change} So it does for any later call.", cost, FitCalls()))
+        change = "Also finds the largest batch. It takes a few seconds, and runs none of your code."
+        fixes.append(Fix("plan", "Price the ways out", change, action=PlanCall()))
     return [*fixes, _smaller_batch(evidence, need, available)]
 
 
 def _priced(option: Option, evidence: Evidence) -> Fix:
     price = f"It then needs about {size(option.need)}{'' if option.fits else ', which is still too much'}."
-    action = FitStep(evidence.step) if option.id == "recompute" and evidence.step else ShowCode(option.code)
+    is_here = option.id == "recompute" and evidence.plan and not evidence.plan.imagined
+    action = FitCalls(evidence.step if evidence.origin == "check" else None) if is_here else ShowCode(option.code)
     return Fix(option.id, option.title, f"{option.change} {price}", option.cost, action)
 
 
@@ -307,5 +305,9 @@ def expandable_segments(evidence: Evidence) -> Fix:
 def outlook(evidence: Evidence) -> str:
     """The end of a sentence that says that the job is too big."""
     if evidence.plan and evidence.plan.options:
-        return " Recomputing should make it fit." * any(o.id == "recompute" and o.fits for o in evidence.plan.options)
-    return " Recomputing may make it fit." if evidence.training else " No setting can make it fit."
+        return " convmagic can make it fit." * any(o.id == "recompute" and o.fits for o in evidence.plan.options)
+    return (
+        " convmagic may be able to make it fit."
+        if evidence.step and evidence.origin != "check"
+        else " No setting can make it fit."
+    )

@@ -116,7 +116,7 @@ class JaxShortage(GpuMemory):
     def doubt(self) -> str | None:
         """The verdict on a call whose plan fits, and whose estimated scratch space only just does not."""
         plan = self.evidence.plan
-        if not (plan and plan.planned and plan.need and plan.available):
+        if not (self.shortage.foreseen and plan and plan.planned and plan.need and plan.available):
             return None
         if not plan.planned <= plan.available < plan.need <= plan.available * NEAR_MISS:
             return None

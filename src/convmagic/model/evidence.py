@@ -113,8 +113,7 @@ class Evidence:
     trial: Trial | None = None
     plan: Plan | None = None
     call: str | None = None  # the failed call, as %convcheck would take it
-    training: str | None = None  # the failed step's name, if it keeps activations for a gradient
-    step: str | None = None  # the variable that holds the jitted step, if convmagic can fit it
+    step: str | None = None  # the name of the failed jitted call, if it can be fitted; or the checked one's variable
     gaps: tuple[str, ...] = ()  # what could not be read, and what follows from that
     read_since: tuple[str, ...] = ()  # after a crash, the variables that the new kernel has read already
     mismatch: Mismatch | None = None
@@ -151,7 +150,7 @@ class Evidence:
     @property
     def on_host(self) -> bool:
         """Whether it was RAM that ran out."""
-        if self.plan:
+        if self.plan and self.origin == "check":
             return self.plan.platform != "gpu"
         first = self.message(HostFull, PinnedHostFull, PoolFull, DriverFull)
         return first is not None and first.means(HostFull, PinnedHostFull)

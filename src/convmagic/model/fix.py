@@ -35,30 +35,21 @@ class FreeMemory:
 
 
 @dataclass(frozen=True)
-class FitStep:
-    """Rebinds a variable of the notebook to `convmagic.fit` of it."""
+class FitCalls:
+    """Has every later call of the kernel fitted, if it needs that."""
 
-    name: str
+    name: str | None = None  # of the variable that holds the function, for doing it by hand
 
     @property
     def lines(self) -> str:
-        return f"import convmagic\n{self.name} = convmagic.fit({self.name})"
-
-    @property
-    def where_it_is_made(self) -> str:
-        """For a step that is no variable of the notebook."""
-        return f"{self.lines}  # where you have jitted it"
+        return f"import convmagic\n{self.name} = convmagic.fit({self.name})" if self.name else "%convcheck --fit"
 
 
 @dataclass(frozen=True)
 class PlanCall:
-    """Adds the failed call's plan to its report."""
+    """Adds the ways out, with their prices, to a failure's report."""
 
-    call: str
-
-    @property
-    def lines(self) -> str:
-        return f"%convcheck {self.call}"
+    lines: str | None = None
 
 
 @dataclass(frozen=True)
@@ -77,7 +68,7 @@ class Fix:
     what: str  # the title. For SetVariables, its words after the verb: "with a smaller pool".
     change: str
     cost: str = ""
-    action: SetVariables | FreeMemory | FitStep | PlanCall | ShowCode | ShowCommand | None = None
+    action: SetVariables | FreeMemory | FitCalls | PlanCall | ShowCode | ShowCommand | None = None
     cheap: bool = False  # `cost` reassures, as in "Full speed."
     warnings: tuple[str, ...] = ()
 
@@ -98,7 +89,7 @@ class Fix:
         """Whether convmagic can carry it out."""
         if isinstance(self.action, SetVariables):
             return self.action.start is not Start.ELSEWHERE
-        return isinstance(self.action, FreeMemory | FitStep | PlanCall)
+        return isinstance(self.action, FreeMemory | FitCalls | PlanCall)
 
     @property
     def lines(self) -> str | None:

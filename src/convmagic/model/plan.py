@@ -12,6 +12,7 @@ class Share:
     name: str
     bytes: int
     source: Place | None = None
+    parts: tuple["Share", ...] = ()  # of a block
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,8 @@ class Plan:
     available: int | None = None
     curve: tuple[int, ...] = ()  # the memory in use as the step goes on
     turn: int | None = None  # where in the curve the backward pass begins
-    peak: tuple[Share, ...] = ()  # what is alive at its highest point, which adds up to `planned`
+    peak: tuple[Share, ...] = ()  # what is alive at its highest point, by block. It adds up to `planned`.
+    lines: tuple[Share, ...] = ()  # the temporaries among that, by the line that made them
     options: tuple[Option, ...] = ()
     shares: tuple[Share, ...] = ()
     activations: tuple[Share, ...] = ()

@@ -4,7 +4,7 @@ import re
 import time
 from typing import Any, NamedTuple
 
-from convmagic.notebook.file_watch import FileWatch
+from convmagic.probes.file_watch import FileWatch
 from convmagic.probes.jax_private import frameworks_started
 
 _ALIKE = 0.7  # of two sources, where the front end gives cells no id

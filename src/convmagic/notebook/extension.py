@@ -13,6 +13,7 @@ from convmagic.notebook.error_hook import ErrorHook
 from convmagic.notebook.outputs import Outputs
 from convmagic.probes import DRIVER_FILES
 from convmagic.probes.jax_private import CompileWatch, JaxStart
+from convmagic.steps import hooks
 from convmagic.watching.host import Host
 from convmagic.watching.sampler import Sampler
 
@@ -35,7 +36,8 @@ class Extension(Host):
         self._cell_log: CellLog = getattr(shell, CELLS_ATTRIBUTE, None) or CellLog(shell)
         setattr(shell, CELLS_ATTRIBUTE, self._cell_log)
         self._start = JaxStart()
-        self._watch = CompileWatch(self._before_compiling)
+        self._watch = CompileWatch(self._before_compiling, hooks.install)
+        hooks.watch(self, True)
         self._sampler = Sampler(self)
         self._hook = ErrorHook(shell, self._explain)
         self._events = {"pre_run_cell": self._before_cell, "post_run_cell": self._after_cell}
@@ -102,6 +104,7 @@ class Extension(Host):
         if vars(self.shell.extension_manager).get("load_extension") == self._load_again:
             self.shell.extension_manager.load_extension = self._load_extension
         self._watch.close()
+        hooks.watch(self, False)
         self._sampler.close()
         self._hook.remove()
         self._start.close()
@@ -154,6 +157,8 @@ class Extension(Host):
                 The same, naming the arguments that hold the batch, and its axis.
             %convcheck --memory 15GiB train_step(state, batch)
                 The same, for a GPU of that size. This machine needs none.
+            %convcheck --fit
+                From now on, run any jitted call that would not fit in parts, with the same results.
             %convcheck --fix ID
                 Do what that fix's button does. A fix that is in force, or not on offer,
                 changes nothing. One that restarts does so when the cell ends.
@@ -163,7 +168,7 @@ class Extension(Host):
             %convcheck --keep, %convcheck --forget
                 Keep the settings in force for this notebook on this kind of GPU, or stop.
             %convcheck --undo
-                Take back the last fix that changed a setting or a step.
+                Take back the last fix that changed a setting, or --fit.
             %convcheck --watch
                 Show who holds the GPU's memory, live, and its plot over time.
             %convcheck --log FILE

@@ -21,7 +21,7 @@ from convmagic.notebook.front_end import FrontEnd
 from convmagic.notebook.outputs import Outputs
 from convmagic.notebook.rerun.choosing import RerunOptions
 from convmagic.notebook.session import Session
-from convmagic.planning import CallError
+from convmagic.steps import CallError
 from convmagic.views.text import status_text
 from convmagic.watching import checks, gathering
 from convmagic.watching.bug_report import bug_report
@@ -31,7 +31,7 @@ from convmagic.watching.saved_logs import explain_pieces
 _RECORDINGS = Path(__file__).parents[1] / "recordings"
 _CALL_OPTION = r"--(batch|memory)[ =]+(\S+(?: [KMGT]i?B\b)?)"
 _USAGE = (
-    "type %convcheck, %convcheck step(args), or one of --fix ID, --undo, --keep, --forget, --watch, --log FILE, "
+    "type %convcheck, %convcheck step(args), or one of --fit, --fix ID, --undo, --keep, --forget, --watch, --log FILE, "
     "--report; %convcheck? says more"
 )
 
@@ -112,7 +112,7 @@ def _parse(line: str) -> Any:
     for option in ("--fix", "--log", "--example"):
         # IPython keeps a word's quotes, and its backslashes, as Windows paths need.
         forms.add_argument(option, type=lambda word: re.sub(r"""^(["'])(.*)\1$""", r"\2", word))
-    for command in ("undo", "keep", "forget"):
+    for command in ("fit", "undo", "keep", "forget"):
         forms.add_argument(f"--{command}", dest="command", action="store_const", const=command)
     forms.add_argument("--watch", action="store_true")
     parser.add_argument("--report", action="store_true")

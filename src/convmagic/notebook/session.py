@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from convmagic.diagnosis.earlier_fixes import overwrite_warnings
-from convmagic.model.fix import Env, FitStep, Status, describe, env_lines
+from convmagic.model.fix import Env, Status, describe, env_lines
 from convmagic.model.report import Report
 from convmagic.notebook.cells import CellLog, CellRun, Trail
 from convmagic.notebook.fixes import handover
@@ -41,7 +41,16 @@ class Session:
         self.board = Board(self.history, self.keeping)
         self.restart = handover.Restart(shell, front_end, cells)
         self._applying = Applying(
-            shell, host, front_end, cells, self.history, self.board, self.keeping, self.restart, self._revise
+            shell,
+            host,
+            front_end,
+            cells,
+            self.history,
+            self.board,
+            self.keeping,
+            self.restart,
+            self._revise,
+            self._run_again,
         )
         self._for_the_page: tuple[Rerun, Offer | None] | None = None  # until it calls, and the card that asked
         self._rerunning: tuple[Progress, Offer | None] | None = None
@@ -118,7 +127,9 @@ class Session:
         return self.board.refusal(fix_id)
 
     def command(self, name: str, offer: Offer | None = None) -> Status:
-        """Undo, keep or forget."""
+        """Fit, undo, keep or forget."""
+        if name == "fit":
+            return self._applying.fit_calls(self.board.offering("recompute")) or self.board.standing()
         offer = offer or self.board.latest()
         if name == "undo":
             return self._applying.undo(offer)
@@ -188,7 +199,6 @@ class Session:
                 self._end_rerun()
         elif not error and (cure := self._cure(run)):
             self.board.announce(*cure)
-        self._notice_lost_steps()
         known, self._known_overwrites = self._known_overwrites, self.history.overwritten()
         if (lost := self._known_overwrites) != known:
             self._tell_overwritten(lost)
@@ -205,21 +215,10 @@ class Session:
             headline = f"The cell that failed has run{' after an edit' * (meant.source != run.source)}."
         env = self.history.settings_in_force()
         status = self.keeping.in_force(headline, *details, *([f"In force: {describe(env)}"] if env else []))
-        if (entry := self.history.undoable) and entry.step:
-            keep = (f"To make it permanent, put this after the definition of {entry.step}:",)
-            status = Status("done", headline, keep, FitStep(entry.step).lines, True, undo_restarts=False)
         latest = self.board.latest()
         if where := latest if latest and latest.report is None else next(reversed(offers), latest):
             where.passed = run
         return where, status
-
-    def _notice_lost_steps(self) -> None:
-        for name, (_, fitted) in self.history.steps.items():
-            if self._shell.user_ns.get(name) is not fitted:
-                for offer in self.board:
-                    if offer.status and offer.status.lines == FitStep(name).lines:
-                        said = f"{name} has been set anew since Recompute, which changed only the old one."
-                        self.board.tell(offer, Status("note", said))
 
     def _tell_overwritten(self, lost: Env) -> None:
         status = self.board.standing()
@@ -276,6 +275,15 @@ class Session:
         return self.keeping.in_force(f"Restarted. In force: {describe(actual)}", *warnings, next_step)
 
     # Running again
+
+    def _run_again(self, rerun: Rerun, asker: Offer) -> None:
+        async def go_on(run: RunCell) -> None:
+            print(status_text(await self._run_here(rerun, run, asker)))
+
+        if rerun.origin == "page":
+            self._await_page((rerun, asker))
+        else:
+            self._front_end.go_on(self._cells.request() if self._front_end.is_busy() else asker.request, go_on)
 
     def _await_page(self, due: tuple[Rerun, Offer | None] | None) -> None:
         self._for_the_page = due
@@ -343,8 +351,16 @@ class Session:
 
     def _stopped(self, headline: str, *details: str) -> Status:
         standing = self.board.standing()
-        retry = self.history.entries[-1].fix
-        return Status("refused", headline, (*details, standing.headline), can_undo=standing.can_undo, retry=retry)
+        retry = self.history.entries[-1].fix if standing.undo_restarts else None
+        return replace(
+            standing,
+            tone="refused",
+            headline=headline,
+            details=(*details, standing.headline),
+            lines=None,
+            keeping=None,
+            retry=retry,
+        )
 
     # Offers
 

@@ -66,8 +66,8 @@ def explain(host: Host, error: BaseException, show: Callable[["Report"], None]) 
 
     cells, summary = UserCode(host), None
     if found:
-        if check and "call" in check.f_locals and not found.input.name:
-            found = found.with_input_from({leaf.name: leaf.struct.shape for leaf in check.f_locals["call"].leaves})
+        if check and "arguments" in check.f_locals and not found.input.name:
+            found = found.with_input_from(check.f_locals["arguments"].shapes)
         report = _report(replace(found, stack=cells.user_places(found.stack)), error)
         show(report)
         summary = report.summary

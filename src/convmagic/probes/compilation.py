@@ -23,7 +23,6 @@ class Compilation:
     text: str  # empty if it has no conv
     gpu: int | None
     may_use_cudnn: bool
-    keeps_activations: bool  # it takes a gradient, and convmagic.fit has not had it
 
 
 # JAX forgets a function that was jitted inline as soon as it has been called, before its failure surfaces.
@@ -42,14 +41,9 @@ def begin() -> Compilation:
         text=text if "hlo.convolution" in text else "",
         gpu=gpu_ordinal(call["backend"], call["da"]),
         may_use_cudnn=any(word in text for word in ("hlo.convolution", "hlo.dot", "hlo.custom_call", "hlo.composite")),
-        keeps_activations="transpose(jvp" in text and not any(map(_is_fitting, frames)),
     )
     recent.append(compilation)
     return compilation
-
-
-def _is_fitting(frame: Any) -> bool:
-    return bool(frame.f_globals.get("__name__") == "convmagic.planning.fitted_jit")
 
 
 def gpu_ordinal(backend: Any, devices: Any) -> int | None:

@@ -1,5 +1,6 @@
 """All of JAX's private names that convmagic uses. JAX is neither imported nor started from here."""
 
+import importlib
 import logging
 import sys
 from collections.abc import Callable
@@ -14,17 +15,59 @@ NAMES = {
     "cuda_versions": ("jax._src.lib", (0,)),
     "_scalar_listeners": ("jax._src.monitoring", (0, 7)),
     "register_scalar_listener": ("jax._src.monitoring", (0, 7)),
+    # Where calls are stopped and fitted
+    "_resolve_and_lower": ("jax._src.pjit", (0,)),
+    "_pjit_call_impl_python": ("jax._src.pjit", (0,)),
+    "ExecuteReplicated": ("jax._src.interpreters.pxla", (0,)),
+    "config_ext": ("jax._src.config", (0, 7)),
+    "jax_xla_profile_version": ("jax._src.config", (0,)),
+    "PjitFunctionCache": ("jaxlib._jax", (0, 7)),
+    "trace_to_jaxpr_dynamic": ("jax._src.interpreters.partial_eval", (0,)),
+    "global_state": ("jax._src.distributed", (0,)),
+    # For writing a program out again
+    "current_name_stack": ("jax._src.source_info_util", (0,)),
+    "user_context": ("jax._src.source_info_util", (0,)),
+    "trace_state_clean": ("jax._src.core", (0,)),
+    "extend_axis_env_nd": ("jax._src.core", (0,)),
+    "unmapped_aval": ("jax._src.core", (0,)),
+    "pvary": ("jax._src.core", (0, 7)),
+    "zeros_like_aval": ("jax._src.ad_util", (0,)),
+    "_convert_element_type": ("jax._src.lax.lax", (0,)),
+    "threefry2x32_p": ("jax.extend.random", (0,)),
 }
+# From JAX 0.8, a pmap is a jit.
+_OLD_PMAP = {"lower_parallel_callable": ("jax._src.interpreters.pxla", (0,)), "ClosedJaxpr": ("jax._src.core", (0,))}
 _COMPILATION = "/jax/core/compile/backend_compile_duration"
 
 
 def module_of(name: str) -> str:
-    return NAMES[name][0]
+    return (NAMES | _OLD_PMAP)[name][0]
 
 
 def find(name: str, default: Any = None) -> Any:
     """`default` if JAX is not imported, or lacks it."""
     return getattr(sys.modules.get(module_of(name)), name, default)
+
+
+def get(name: str) -> Any:
+    """For code that runs only with JAX."""
+    return getattr(sys.modules.get(NAMES[name][0]) or importlib.import_module(NAMES[name][0]), name)
+
+
+def new_setting(name: str) -> Any:
+    """One that each thread can set, and by which JAX keeps compiled calls apart without tracing them anew."""
+    if (module := find("config_ext")) is None:
+        return None
+    is_named = "name" in (module.Config.__init__.__doc__ or "").partition(")")[0]
+    return module.Config(*[name] * is_named, None, include_in_jit_key=True)
+
+
+def forget_dispatches() -> None:
+    """Each jitted function's next call goes through Python again. Nothing is traced or compiled anew for that."""
+    if cache := find("PjitFunctionCache"):
+        cache.clear_all()
+    if old_pmap := getattr(sys.modules.get(module_of("lower_parallel_callable")), "parallel_callable", None):
+        old_pmap.cache_clear()
 
 
 def frameworks_started() -> tuple[str, ...]:
@@ -65,13 +108,17 @@ class JaxStart:
 
 
 class CompileWatch:
-    """Hears each compilation begin. An exception from `callback` stops it."""
+    """Hears each compilation begin. An exception from `callback` stops it.
 
-    def __init__(self, callback: Callable[[], None]) -> None:
+    `hook_in` is called as JAX is imported, until it says that it has succeeded.
+    """
+
+    def __init__(self, callback: Callable[[], None], hook_in: Callable[[], bool]) -> None:
+        self._hook_in, self._is_hooked = hook_in, False
         self._callback: Callable[[], None] | None = callback
         self._listening = False
         self._listen()
-        if not self._listening:  # the cell that imports JAX may also compile
+        if not self._is_hooked:  # the cell that imports JAX may also compile
             sys.meta_path.insert(0, self)
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
@@ -88,6 +135,7 @@ class CompileWatch:
             listeners.remove(self._hear)
 
     def _listen(self) -> None:
+        self._is_hooked = self._is_hooked or self._hook_in()
         register = find("register_scalar_listener")
         if register and not self._listening:
             self._listening = True

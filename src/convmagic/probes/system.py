@@ -1,8 +1,10 @@
 """This machine's RAM, and the container or the job scheduler that may limit it."""
 
+import math
 import os
 import re
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -24,6 +26,21 @@ def read_host() -> HostMemory:
         room = min(max(limit - used, 0) for limit, used in limits)
         total, available = min(limit for limit, _ in limits), room if available is None else min(room, available)
     return HostMemory(total, available, attempt(lambda: psutil.Process().memory_info().rss))
+
+
+class RamLimits(NamedTuple):
+    usable: int  # what is available, with swap
+    largest_block: int  # that Linux grants at all
+    addressable: float  # what `ulimit -v` leaves
+
+
+def read_ram_limits() -> RamLimits | None:
+    host, swap, process = read_host(), psutil.swap_memory(), psutil.Process()
+    if host.available is None or not psutil.LINUX:  # other systems make swap as they need it
+        return None
+    limit = process.rlimit(psutil.RLIMIT_AS)[0]
+    addressable = math.inf if limit == psutil.RLIM_INFINITY else limit - process.memory_info().vms
+    return RamLimits(host.available + swap.free, psutil.virtual_memory().total + swap.total, addressable)
 
 
 def site() -> Site | None:

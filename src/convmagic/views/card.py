@@ -77,7 +77,7 @@ def _card(
     evidence = report.evidence
     tone = "warning-only" if report.findings and report.findings[0].mild else report.status
     only_shapes = is_only_of_shapes(report)
-    drawn = tuple(conv for conv in evidence.convs if conv.failed or not (evidence.plan or evidence.step))
+    drawn = tuple(conv for conv in evidence.convs if conv.failed or not evidence.plan)
     return tag(
         "div",
         _header(report, note),
@@ -87,7 +87,7 @@ def _card(
         checklist_section(report.checks),
         None if only_shapes else plan_section(evidence.plan),
         conv_section(drawn, evidence.origin),
-        conv_table(evidence.convs, live) if evidence.plan or evidence.step else None,
+        conv_table(evidence.convs, live) if evidence.plan else None,
         tag("div", memory_section(evidence), data_slot="memory") if report.shows_memory and not only_shapes else None,
         _footer(report, live),
         class_=f"{_ROOT_CLASSES} cm-{tone} {extra_class}".strip(),
@@ -117,7 +117,7 @@ def _header(report: Report, note: Html | None) -> Html:
     finding = report.findings[0] if report.findings else None
     causes = " or ".join([report.cause, *finding.alternatives]) if finding and report.cause else report.label
     plan, place = report.evidence.plan, report.evidence.place
-    where = origin_note(report.evidence) or (plan.call if plan else str(place or ""))
+    where = origin_note(report.evidence) or str(place or (plan.call if plan else ""))
     notes = [tag("p.warning", text) for text in report.notes]
     details = join(notes)
     if finding:

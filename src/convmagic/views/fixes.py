@@ -1,6 +1,7 @@
 """The card's fixes, the first in view and the rest folded, and the box that says how one went."""
 
-from convmagic.model.fix import Fix, Status
+from convmagic.model.evidence import Evidence
+from convmagic.model.fix import FitCalls, Fix, Status
 from convmagic.model.report import Report
 from convmagic.model.units import plural
 from convmagic.views.markup import Html, join, snippet, tag
@@ -25,35 +26,38 @@ def fix_section(report: Report, has_cells: bool, live: bool) -> Html | None:
     """`has_cells` says that there are cells to run again."""
     if not report.fixes:
         return None
-    here, (first, *rest) = report.evidence.here, report.fixes
+    evidence, (first, *rest) = report.evidence, report.fixes
     more = tag(
         "details.more",
         tag("summary", plural(len(rest), "more fix")),
-        [tag("div.fix", _fix(fix, has_cells, False, live, here)) for fix in rest],
+        [tag("div.fix", _fix(fix, has_cells, False, live, evidence)) for fix in rest],
     )
     return tag(
         "section.fixes",
-        tag("div.fix", _fix(first, has_cells, True, live, here, more if rest else None)),
+        tag("div.fix", _fix(first, has_cells, True, live, evidence, more if rest else None)),
         aria_label="What to do",
     )
 
 
-def _fix(fix: Fix, has_cells: bool, first: bool, live: bool, here: bool, folds: Html | None = None) -> Html:
+def _fix(fix: Fix, has_cells: bool, first: bool, live: bool, evidence: Evidence, folds: Html | None = None) -> Html:
+    here, has_failed = evidence.here, evidence.origin == "live"
     button, again = live and fix.automatic, here and fix.automatic and fix.restart and has_cells
+    reruns = has_cells and has_failed and isinstance(fix.action, FitCalls)
     actions = [tag("b", fix.title)]
     if button:
         kind = "button.primary" if first and not again else "button"
-        actions = [tag(kind, fix.title, type="button", data_action=f"fix:{fix.id}")]
+        actions = [tag(kind, fix.title, type="button", data_action=f"{'rerun' if reruns else 'fix'}:{fix.id}")]
     if button and again:
         kind, title = "button.primary" if first else "button", f"{fix.title}, and run the notebook up to this cell"
         actions.append(tag(kind, "Restart and run again", type="button", data_action=f"rerun:{fix.id}", title=title))
     lost = tag("span.aside", " Variables are lost.") if fix.restart and here else None
+    lost = tag("span.aside", " It runs this cell again.") if reruns and button else lost
     magic = tag(
         "p.aside.command",
         "Run ",
         tag("code", magic_form(fix)),
         " instead of clicking." if button else " to apply it.",
-        join(" Add ", tag("code", "--rerun"), " to run the cells again.") if again else None,
+        join(" Add ", tag("code", "--rerun"), f" to run the cell{'s' * again} again.") if again or reruns else None,
     )
     purpose = "To make it permanent, put" if here else "Put"
     by_hand = join(

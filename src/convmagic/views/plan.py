@@ -80,19 +80,28 @@ def _picture(plan: Plan) -> Html | None:
 def _peak(plan: Plan) -> Html | None:
     if not plan.peak:
         return None
-    rows = [_row(share, plan.peak[0].bytes) for share in plan.peak]
+    largest = plan.peak[0].bytes
+    rows = [_row(share, largest) for share in plan.peak]
     head, rest = tag("tr", tag("th", f"Alive at the peak: {size(plan.planned)}", colspan="3")), rows[_OPEN_ROWS:]
-    more = tag("details", tag("summary", f"{len(rest)} more"), tag("table.amounts", rest)) if rest else None
-    return join(tag("table.amounts", head, rows[:_OPEN_ROWS]), more)
+    lines = [_row(share, max(largest, plan.lines[0].bytes)) for share in plan.lines]
+    return join(
+        tag("table.amounts", head, rows[:_OPEN_ROWS]),
+        tag("details", tag("summary", f"{len(rest)} more"), tag("table.amounts", rest)) if rest else None,
+        tag("details", tag("summary", "By line of code"), tag("table.amounts", lines)) if lines else None,
+    )
 
 
 def _row(share: Share, largest: int) -> Html:
     place = share.source
     source = tag("span.aside", f" {place} ", tag("code", place.code) if place.code else None) if place else None
+    name = join(share.name, source)
+    if share.parts:
+        parts = tag("table.amounts", [_row(part, share.parts[0].bytes) for part in share.parts])
+        name = tag("details", tag("summary", share.name), parts)
     return tag(
         "tr",
-        tag("td", share.name, source),
-        tag("td.gauge", tag("span", style=f"width:{share.bytes * 100 // max(largest, 1)}%")),
+        tag("td", name),
+        tag("td.gauge", tag("span", style=f"width:{min(share.bytes * 100 // max(largest, 1), 100)}%")),
         tag("td.number", size(share.bytes)),
     )
 

@@ -90,11 +90,12 @@ def _plan_without_code(plan: Plan) -> Plan:
     """An argument goes by the code that was typed for it."""
 
     def named(shares: tuple[Share, ...]) -> tuple[Share, ...]:
-        return tuple(replace(share, name=_without_arguments(share.name)) for share in shares)
+        return tuple(replace(own, name=_without_arguments(own.name), parts=named(own.parts)) for own in shares)
 
     return replace(
         plan,
         peak=named(plan.peak),
+        lines=(),
         shares=named(plan.shares),
         options=tuple(replace(option, code=None) for option in plan.options),
         batch=plan.batch and replace(plan.batch, names=tuple(map(_without_arguments, plan.batch.names))),

@@ -9,17 +9,16 @@ from typing import TYPE_CHECKING, Any
 from convmagic import diagnosis
 from convmagic.model.evidence import Evidence, Trial
 from convmagic.model.report import Report
-from convmagic.planning import protection
-from convmagic.probes import frameworks, steps
+from convmagic.probes import frameworks
 from convmagic.probes.attempts import attempt
 from convmagic.shapes import rehearsal
+from convmagic.steps import CallError
 from convmagic.watching import gathering, typed_call
 from convmagic.watching.host import Host
 from convmagic.watching.source import UserCode
 
 if TYPE_CHECKING:
-    from convmagic.planning.call_plan import CallPlanner
-    from convmagic.planning.tracing import Call
+    from convmagic.steps.capture import Arguments
 
 Progress = Callable[[str | None, Report | None], None]  # is given the present step, and what is known so far
 
@@ -51,8 +50,7 @@ def check_call(
         if any(finding.topic != "device" and not finding.mild for finding in report.findings):
             note = "The call was not checked, because that would start JAX with this problem. "
             return replace(report, notes=(*report.notes, note + "To check it anyway, run jax.devices() first."))
-    from convmagic.planning.call_plan import CallPlanner
-    from convmagic.planning.tracing import Call
+    from convmagic.steps.capture import Arguments
 
     known: Report | None = None
 
@@ -62,53 +60,66 @@ def check_call(
 
     progress("Tracing the call…", None)
     try:
-        name = ast.unparse(node.func)
-        is_name = all(part.isidentifier() for part in name.split("."))
-        call = Call(*typed_call.evaluate(node, host.namespace), host.namespace, name if is_name else "step")
-        rehearsal.rehearse(call.function, list(call.args.values()), call.kwargs)
-        step = name if steps.can_be_fitted(host.namespace.get(name)) and not memory else None
-        return _plan(host, call, CallPlanner(call, text, batch_option, memory), step, so_far)
+        function, args, kwargs = typed_call.evaluate(node, host.namespace)
+        arguments, name = Arguments(args, kwargs), ast.unparse(node.func)
+        rehearsal.rehearse(function, list(args.values()), kwargs)
+        return _plan(host, text, name, function, arguments, so_far, batch_option, memory)
     except KeyboardInterrupt:
         if known is None:
             raise
         raise CheckInterrupt(known) from None
     except Exception as error:
-        left = _tracers_left(attempt(protection.names_with_tracers, host.namespace))
-        typed_call.advise(error, left)
+        typed_call.advise(error)
         raise
 
 
 def plan(step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Report:
     """The call check for a script. The arguments go by the names of the step's parameters."""
-    from convmagic.planning.call_plan import CallPlanner
-    from convmagic.planning.tracing import Call
+    from convmagic.steps.capture import Arguments
 
     signature = attempt(inspect.signature, step)
     names = [p.name for p in signature.parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD] if signature else []
     named = {names[at] if at < len(names) else f"argument {at + 1}": value for at, value in enumerate(args)}
     name = str(getattr(step, "__name__", "")) if str(getattr(step, "__name__", "")).isidentifier() else "step"
-    call = Call(step, named, kwargs, {}, name)
-    return _plan(Host(), call, CallPlanner(call, f"{name}({', '.join([*named, *kwargs])})", None, None), None, None)
+    return _plan(Host(), f"{name}({', '.join([*named, *kwargs])})", name, step, Arguments(named, kwargs))
+
+
+def plan_of_failure(host: Host, report: Report) -> Report:
+    """With the ways out priced. It needs only the failed program, so none of the user's Python runs."""
+    from convmagic.steps.call import call_named
+    from convmagic.steps.capture import Captured
+    from convmagic.steps.planner import Planner
+
+    if (call := call_named(report.evidence.step or "")) is None or report.evidence.plan is None:
+        raise CallError("JAX no longer has that program; run the cell again")
+    found = Planner(Captured(call), report.evidence.plan.call).plan(report.evidence, lambda *_: None)
+    evidence = replace(report.evidence, plan=UserCode(host).placed(found).plan)
+    return diagnosis.diagnose(evidence, report.log)
 
 
 def _plan(
     host: Host,
-    call: "Call",
-    planner: "CallPlanner",
-    step: str | None,
-    so_far: Callable[[str, Report], None] | None,
+    text: str,
+    name: str,
+    function: Callable[..., Any],
+    arguments: "Arguments",
+    so_far: Callable[[str, Report], None] | None = None,
+    batch_option: str | None = None,
+    memory: int | None = None,
 ) -> Report:
+    from convmagic.steps.capture import capture
+    from convmagic.steps.planner import Planner
+    from convmagic.steps.ways_out import Typed
+
+    captured = capture(function, arguments)
+    typed = Typed(name if name.replace(".", "_").isidentifier() else None, function, arguments, captured.is_direct)
+    planner = Planner(captured, text, typed, batch_option, memory)
+    ran = f"The check ran {name}'s Python once, up to its call of {captured.call.name}, so it may have taken a batch."
+
     def report_of(evidence: Evidence) -> Report:
-        notes = _tracers_left(call.with_tracers)
-        if changed := [name for name in call.changes.names if name not in call.with_tracers]:
-            notes.append(f"Tracing ran the call's Python, and {', '.join(changed)} changed meanwhile.")
-        evidence = replace(evidence, gaps=(*evidence.gaps, *notes), step=step)
+        evidence = replace(evidence, gaps=(*evidence.gaps, *[ran] * captured.ran), step=typed.variable)
         return diagnosis.diagnose(UserCode(host).placed(evidence))
 
     # Only now has JAX started, and read its settings.
-    evidence = gathering.around_call(host, {leaf.argument for leaf in call.leaves})
+    evidence = gathering.around_call(host, {*arguments.args, *arguments.kwargs})
     return report_of(planner.plan(evidence, lambda stage, known: so_far(stage, report_of(known)) if so_far else None))
-
-
-def _tracers_left(names: list[str] | None) -> list[str]:
-    return [f"Tracing left a placeholder in {', '.join(names)}, which JAX cannot use: make it anew."] if names else []

@@ -1,7 +1,7 @@
 """Turns the probes' readings of this process into Evidence."""
 
+import math
 import os
-import re
 import sys
 import traceback
 from collections.abc import Collection
@@ -20,13 +20,11 @@ from convmagic.model.messages import DriverFull, Figure, HostFull, PoolFull, Uns
 from convmagic.model.report import Report
 from convmagic.probes import (
     arrays,
-    compilation,
     exceptions,
     frameworks,
     gpus,
     install,
     program,
-    steps,
     system,
     torch_convs,
     trial,
@@ -64,7 +62,7 @@ def at_failure(host: Host, failure: exceptions.Failure, earlier: BaseException |
     request = wanted.size if wanted else None
     evidence = _with_program(evidence, link, request)
     if in_jax and wanted:
-        evidence = attempt(_with_training_step, evidence, host, link) or evidence
+        evidence = attempt(_with_picture, evidence, host, link) or evidence
     convs = [replace(conv, stack=attempt(cells.user_places, conv.stack) or ()) for conv in evidence.convs]
 
     device = None if evidence.on_host or evidence.gpu is None else evidence.gpu.ordinal
@@ -170,19 +168,19 @@ def _with_program(evidence: Evidence, link: BaseException, request: int | None) 
     return replace(evidence, convs=convs, program_bytes=found.allocates, program_arguments=found.arguments)
 
 
-def _with_training_step(evidence: Evidence, host: Host, link: BaseException) -> Evidence:
-    """Adds the failed program, if recomputing could help it. JAX's errors can surface after the call."""
-    named, cells = re.search(r"executable_name='([^']*)'", str(link)), UserCode(host)
-    newest_first = [c for c in reversed(list(compilation.recent)) if not named or program.same_name(c.name, named[1])]
-    for compiled in (c for c in newest_first if c.keeps_activations):
-        names = [n for n in steps.compiled_as(compiled.name, host.namespace) if steps.can_be_fitted(host.namespace[n])]
-        called = [name for name in names if (evidence.call or "").startswith(f"{name}(") or cells.call_of(name, link)]
-        if len(chosen := called or (names if named else [])) == 1:
-            return replace(evidence, training=chosen[0], step=chosen[0], call=attempt(cells.call_of, chosen[0], link))
-    if newest_first and newest_first[0].keeps_activations:
-        name = re.sub(r"^p?jit.|\)$", "", newest_first[0].name)
-        return replace(evidence, training=name if name.isidentifier() and "lambda" not in name else "step")
-    return evidence
+def _with_picture(evidence: Evidence, host: Host, link: BaseException) -> Evidence:
+    """Of the failed call. One of JAX's own functions, called outside a jit, has nothing to show or to fit."""
+    from convmagic.steps import hooks
+    from convmagic.steps.call import failed_call
+    from convmagic.steps.capture import Captured
+    from convmagic.steps.planner import Planner
+
+    if (call := failed_call(link)) is None or call.is_jaxs_own:
+        return evidence
+    plan = Planner(Captured(call), call.name).picture(evidence)
+    could_fit = hooks.can_fit() and sum(value.bytes for value in call.program.outputs) < (plan.available or math.inf)
+    placed = UserCode(host).placed(replace(evidence, convs=(), plan=plan))
+    return replace(evidence, plan=placed.plan, step=call.name if could_fit else None)
 
 
 def watch_report(host: Host) -> Report:

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from convmagic.model import settings
 from convmagic.model.evidence import Assignment, Conv, Evidence, Place
+from convmagic.model.plan import Share
 from convmagic.watching.host import Host
 
 _NAME = r"(?P<name>(?:XLA_|JAX_PLAT|CUDA_VIS|PYTORCH_CUDA_|PYTORCH_ALLOC|TF_FORCE_GPU)\w+)"
@@ -44,24 +45,14 @@ class UserCode:
 
     def placed(self, evidence: Evidence) -> Evidence:
         """With cell numbers and code for its convs, its mismatch, and for what is alive at its plan's peak."""
-        plan = evidence.plan
-        if plan:
-            places = ((row, self.user_places([row.source] if row.source else [])) for row in plan.peak)
-            plan = replace(plan, peak=tuple(replace(row, source=next(iter(found), None)) for row, found in places))
+
+        def rows(shares: tuple[Share, ...]) -> tuple[Share, ...]:
+            places = ((row, self.user_places([row.source] if row.source else [])) for row in shares)
+            return tuple(replace(row, source=next(iter(found), None), parts=rows(row.parts)) for row, found in places)
+
+        plan = evidence.plan and replace(evidence.plan, peak=rows(evidence.plan.peak), lines=rows(evidence.plan.lines))
         mismatch = evidence.mismatch and replace(evidence.mismatch, stack=self.user_places(evidence.mismatch.stack))
         return replace(evidence, convs=self.with_user_places(evidence.convs), plan=plan, mismatch=mismatch)
-
-    def call_of(self, name: str, error: BaseException) -> str | None:
-        """The last call of that variable in the failing cell, if its arguments are variables or parts of them."""
-        frame = next(frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_locals is self._namespace)
-        tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename)))
-        for call in reversed([n for n in ast.walk(tree) if isinstance(n, ast.Call) and ast.unparse(n.func) == name]):
-            parts = list(ast.walk(call))[1:]
-            if not any(
-                isinstance(n, ast.Call) or (isinstance(n, ast.Name) and n.id not in self._namespace) for n in parts
-            ):
-                return ast.unparse(call)
-        return None
 
     def assignments(self) -> tuple[Assignment, ...]:
         """The latest line that sets each of JAX's variables."""

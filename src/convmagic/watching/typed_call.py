@@ -4,9 +4,8 @@ import ast
 import traceback
 from typing import Any
 
-from convmagic.planning import CallError
+from convmagic.steps import TYPED_FILE, CallError
 
-_FILE = "<%convcheck>"
 _EXAMPLE = "type a call, such as %convcheck train_step(state, batch)"
 
 
@@ -32,7 +31,7 @@ def _is_method_of_result(node: ast.Call) -> bool:
 
 def evaluate(node: ast.Call, namespace: dict[str, Any]) -> tuple[Any, dict[str, Any], dict[str, Any]]:
     def value(part: ast.expr) -> Any:
-        return eval(compile(ast.Expression(part), _FILE, "eval"), namespace)
+        return eval(compile(ast.Expression(part), TYPED_FILE, "eval"), namespace)
 
     function = value(node.func)
     args: dict[str, Any] = {}
@@ -50,7 +49,7 @@ def evaluate(node: ast.Call, namespace: dict[str, Any]) -> tuple[Any, dict[str, 
     return function, args, kwargs
 
 
-def advise(error: Exception, remarks: list[str]) -> None:
+def advise(error: Exception) -> None:
     """For an error of evaluating or tracing the call. Raises CallError for a slip in the typed line.
 
     Any other error only gets notes, and is to be raised again, so that its frames, %tb and %debug are there.
@@ -58,12 +57,9 @@ def advise(error: Exception, remarks: list[str]) -> None:
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
     message = str(error).strip().partition("\n")[0][:240]
     if isinstance(error, CallError):
-        raise CallError(" ".join([message, *remarks])) from None
-    if isinstance(error, NameError) and frame.f_code.co_filename == _FILE:
-        raise CallError(" ".join([f"{message}; run the cell that defines it first", *remarks])) from None
-    if type(error).__name__ == "TraceContextError" or "trace level" in message:
-        remarks = ["The function changes an NNX model that it was not given; pass the model as an argument.", *remarks]
+        return
+    if isinstance(error, NameError) and frame.f_code.co_filename == TYPED_FILE:
+        raise CallError(f"{message}; run the cell that defines it first") from None
     if "out of memory" in message.lower():
-        remarks = ["If its arrays do not fit, pass jax.ShapeDtypeStruct(shape, dtype) for the large ones.", *remarks]
-    if remarks:
-        vars(error).setdefault("__notes__", []).extend(f"convmagic: {remark}" for remark in remarks)
+        remark = "If its arrays do not fit, pass jax.ShapeDtypeStruct(shape, dtype) for the large ones."
+        vars(error).setdefault("__notes__", []).append(f"convmagic: {remark}")

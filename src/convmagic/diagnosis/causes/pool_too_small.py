@@ -46,7 +46,7 @@ def diagnose(evidence: Evidence) -> Finding | None:
         (
             *larger,
             *shared_fixes.delete_arrays(evidence.holders, memory.past_stop),
-            *(less + no_pool if evidence.step else no_pool + less),  # recomputing costs less time than no pool
+            *(less + no_pool if evidence.step else no_pool + less),  # fitting costs less time than no pool
         ),
         alternatives=("gpu-contention",) if unread else (),
         how_to_tell="If a larger pool fails too, another process holds the rest." if unread else None,

@@ -8,9 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from convmagic import diagnosis
 from convmagic.model import settings
-from convmagic.model.fix import Env, FitStep, Fix, FreeMemory, PlanCall, SetVariables, Status, describe
+from convmagic.model.fix import Env, FitCalls, Fix, FreeMemory, PlanCall, SetVariables, Status, describe
 from convmagic.model.report import Report
 from convmagic.model.units import size
 from convmagic.notebook.cells import CellLog
@@ -24,9 +23,9 @@ from convmagic.notebook.rerun import question as rerun_views
 from convmagic.notebook.rerun.choosing import Rerun, RerunOptions
 from convmagic.notebook.rerun.concerns import with_concerns
 from convmagic.notebook.rerun.running import absences
-from convmagic.planning import CallError
-from convmagic.probes import exceptions, frameworks, install, steps, system
+from convmagic.probes import exceptions, frameworks, install, system
 from convmagic.probes.attempts import attempt
+from convmagic.steps import CallError, hooks
 from convmagic.watching import checks
 from convmagic.watching.host import Host
 
@@ -42,6 +41,7 @@ class Applying:
     keeping: Keeping
     restart: Restart
     revise: Callable[[Offer, Report], None]
+    run_again: Callable[[Rerun, Offer], None]  # in this kernel
 
     def apply(self, offer: Offer, fix: Fix, again: RerunOptions | None) -> Status | None:
         """With `again` it runs the cells again. None means that the card now asks about them."""
@@ -49,14 +49,14 @@ class Applying:
         entry = Applied(fix.id, fix.title, offer.report.cause or "", failed_cell=offer.trail.failed)
         if not fix.automatic:
             return Status("refused", f"{fix.title}: this one is yours to do.", (fix.change,), fix.lines)
+        if isinstance(fix.action, FitCalls):
+            return self.fit_calls(offer, again)
         if again and not fix.restart:
             return Status("refused", f"{fix.id} needs no restart, so it takes no --rerun. Nothing changed.")
         if isinstance(fix.action, FreeMemory):
             return self._free(offer, entry, fix.action)
-        if isinstance(fix.action, FitStep):
-            return self.board.tell(offer, self._fit_step(offer.report, entry, fix.action))
         if isinstance(fix.action, PlanCall):
-            return self._add_plan(offer, offer.report, fix.action.call)
+            return self._add_plan(offer, offer.report)
         assert isinstance(fix.action, SetVariables)
         env = settings.resolve(os.environ, fix.env, merge_flags=not fix.action.whole)
         entry = replace(entry, env=env, previous_env={name: os.environ.get(name) for name in env})
@@ -81,11 +81,6 @@ class Applying:
         if entry is None:
             return Status("refused", "No fix has changed a setting here, so there is nothing to undo.")
         rest, env = [other for other in self.history.entries if other is not entry], entry.previous_env
-        if entry.step:
-            self.history.entries = rest
-            done = unfit_step(entry.step, *self.history.steps.pop(entry.step), self.shell)
-            status = Status("done", f"Undone: {entry.title}.", (done,), can_undo=bool(self.history.undoable))
-            return self.board.announce(offer, status)
         if not _still_unread(env):
             env = settings.resolve(os.environ, env, merge_flags=False)
             status = self.restart.prepare(self.board, offer, entries=tuple(rest), expected_env=env, undone=entry.title)
@@ -116,19 +111,21 @@ class Applying:
             return replace(status, details=(*rerun_views.announcement(rerun), *absences(rerun), *status.details))
         return status
 
-    def _cells_to_run(self, offer: Offer, again: RerunOptions, action: str) -> Rerun | None:
+    def _cells_to_run(self, offer: Offer, again: RerunOptions, action: str, restarts: bool = True) -> Rerun | None:
         if (last := offer.trail.last) is None:
             raise choosing.CannotRerun("There is no cell to run again")
+        if not restarts and not hasattr(self.shell, "kernel"):
+            raise choosing.CannotRerun("Only a notebook's cell can be run again")
         runs = choosing.known_runs(offer.trail, self.cells)
         if again.page is not None:
             rerun = replace(choosing.from_page(again.page, last, runs, "page"), tab=again.tab)
         elif (page := self.front_end.read_page()) is not None:
             rerun = choosing.from_page(page, last, runs, "colab")
         elif again.typed and any(other.card and other.card.has_page for other in self.board):
-            return choosing.from_page_later(last, runs, again.skip)
+            return replace(choosing.from_page_later(last, runs, again.skip), restarts=restarts)
         else:
             rerun = choosing.from_history(offer.trail, runs, self.cells.deleted)
-        rerun = with_concerns(rerun, self.shell, self.cells.files)
+        rerun = with_concerns(rerun if restarts else rerun.without_a_restart(), self.shell, self.cells.files)
         agreed = choosing.agreed(rerun, again)
         if agreed is None and offer.card:
             offer.card.show_unsaved(rerun_views.question(rerun, action, absences(rerun)))
@@ -142,38 +139,39 @@ class Applying:
             offer.card.arrays_changed()
         return self.board.tell(offer, Status("done", outcome, ("Run the cell again.",)))
 
-    def _fit_step(self, report: Report, entry: Applied, action: FitStep) -> Status:
-        name = action.name
-        if steps.is_fitted(self.shell.user_ns.get(name)):
-            headline = f"{name} is fitted already. Nothing changed."
-            return Status("done", headline, can_undo=name in self.history.steps, undo_restarts=False)
-        if not steps.can_be_fitted(self.shell.user_ns.get(name)):
-            return Status("refused", f"{name} is no longer the step that was checked. Nothing changed.")
-        self.history.steps[name] = fit_step(name, self.shell)
-        self.history.entries.append(replace(entry, step=name))
-        lost = ", ".join(report.evidence.failed_results)
-        details = (
-            f"The failure left {lost} unusable, so make {'them' if ',' in lost else 'that'} again before you train."
-            if lost
-            else "Run the cell again.",
-            f"Defining {name} again drops this. To make it permanent, put this after its definition:",
-        )
-        headline = f"{name} now recomputes activations, as far as it has to."
-        return Status("done", headline, details, action.lines, can_undo=True, undo_restarts=False)
-
-    def _add_plan(self, offer: Offer, report: Report, call: str) -> Status:
-        def progress(step: str | None, _: Report | None) -> None:
-            self.board.tell(offer, Status("working", step or "Checking…"))
-
+    def fit_calls(self, offer: Offer | None, again: RerunOptions | None = None) -> Status | None:
+        """With `again` it runs the failed cell again. None means that the card now asks about that."""
+        if "jax" in sys.modules and not hooks.can_fit():
+            return Status("refused", f"Fitting cannot work with JAX {frameworks.jax_version()}. Nothing changed.")
+        if os.environ.get(settings.FIT) == "1" and not again:
+            return Status("done", "Calls are fitted already. Nothing changed.")
         try:
-            found = checks.check_call(self.host, progress, call).evidence
+            rerun = self._cells_to_run(offer, again, "rerun:recompute", restarts=False) if offer and again else None
+        except choosing.CannotRerun as reason:
+            return Status("refused", f"{reason}. Nothing changed.")
+        if again and not rerun:
+            return None
+        report, env = offer and offer.report, {settings.FIT: "1"}
+        cause, failed = (report.cause if report else None) or "", offer.trail.failed if offer else None
+        self.history.entries.append(Applied("recompute", "Make it fit", cause, dict(env), dict.fromkeys(env), failed))
+        set_env(dict(env))
+        lost = ", ".join(report.evidence.failed_results) if report else ""
+        details = [f"The failure left {lost} unusable, so make {'them' if ',' in lost else 'that'} again."] * bool(lost)
+        details += ["Run the cell again."] * bool(failed and not rerun)
+        status = self.keeping.in_force("From now on, a call that would not fit is made to fit.", *details)
+        self.board.announce(offer, status)
+        if offer and rerun and not lost:
+            self.run_again(rerun, offer)
+        return status
+
+    def _add_plan(self, offer: Offer, report: Report) -> Status:
+        self.board.tell(offer, Status("working", "Pricing the ways out…"))
+        try:
+            self.revise(offer, checks.plan_of_failure(self.host, report))
         except CallError as error:
             return self.board.tell(offer, Status("refused", f"There is no plan: {error}."))
-        evidence = report.evidence
-        evidence = replace(evidence, plan=found.plan, gaps=tuple(dict.fromkeys([*evidence.gaps, *found.gaps])))
-        self.revise(offer, diagnosis.diagnose(evidence, report.log))
         where = "The card now has" if not self.front_end.is_busy() else "A new card has"
-        return self.board.tell(offer, Status("note", f"{where} the step's plan."))
+        return self.board.tell(offer, Status("note", f"{where} the ways out, with their prices."))
 
 
 def _still_unread(env: Env) -> bool:
@@ -182,22 +180,6 @@ def _still_unread(env: Env) -> bool:
 
 def free(action: FreeMemory, shell: Any) -> str:
     return _free_torch_cache() if action.holder == "torch-cache" else _drop_traceback(shell)
-
-
-def fit_step(name: str, shell: Any) -> tuple[Any, Any]:
-    """Returns the variable's value before and after."""
-    from convmagic.planning.fitting import fit
-
-    before = shell.user_ns[name]
-    after = shell.user_ns[name] = fit(before, None)
-    return before, after
-
-
-def unfit_step(name: str, before: Any, after: Any, shell: Any) -> str:
-    if shell.user_ns.get(name) is not after:
-        return f"{name} has been set anew since, so it stays as it is."
-    shell.user_ns[name] = before
-    return f"{name} is the step that you defined."
 
 
 def _free_torch_cache() -> str:

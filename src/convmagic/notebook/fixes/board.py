@@ -156,7 +156,7 @@ class Board:
             return standing
         if lapse is None:
             return replace(standing, tone="note")
-        return Status("note", lapse, (standing.headline,), can_undo=standing.can_undo, keeping=standing.keeping)
+        return replace(standing, tone="note", headline=lapse, details=(standing.headline,), lines=None)
 
     def _retell(self, offer: Offer, status: Status | None) -> None:
         offer.tell(status, self._history.settings())

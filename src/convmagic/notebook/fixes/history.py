@@ -2,12 +2,12 @@
 
 import os
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from convmagic.model.evidence import Attempt
 from convmagic.model.fix import Env
-from convmagic.model.settings import is_misspelt
+from convmagic.model.settings import FIT, is_misspelt
 from convmagic.notebook.cells import CellRun
+from convmagic.probes import jax_private
 
 KEPT = "kept"  # in the place of a fix's id, for the settings that were kept for this notebook
 
@@ -21,17 +21,15 @@ class Applied:
     previous_env: Env = field(default_factory=dict)
     failed_cell: CellRun | None = None  # the cell that it is meant to cure
     cured: bool = False
-    step: str | None = None  # the variable that it rebound
 
 
 class FixHistory:
     def __init__(self) -> None:
         self.entries: list[Applied] = []
-        self.steps: dict[str, tuple[Any, Any]] = {}  # a rebound variable's value before and after, until a restart
 
     @property
     def undoable(self) -> Applied | None:
-        return next((entry for entry in reversed(self.entries) if entry.env or entry.step in self.steps), None)
+        return next((entry for entry in reversed(self.entries) if entry.env), None)
 
     def settings(self) -> Env:
         """What the fixes so far have set."""
@@ -75,3 +73,5 @@ def set_env(env: Env) -> None:
             os.environ.pop(name, None)
         else:
             os.environ[name] = value
+    if FIT in env:
+        jax_private.forget_dispatches()

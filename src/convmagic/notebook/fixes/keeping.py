@@ -5,6 +5,7 @@ import os
 import re
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ from convmagic.watching.source import assignments_in
 
 VERSION = 1
 _PASSING_NAME = re.compile(r"Untitled[\d-]*\.ipynb|__notebook\w*\.ipynb", re.I)  # the second is Kaggle's
+_NO_GPU = "none"
 _FIRST_CELL = "To keep it, put this in the first cell:"
 
 
@@ -80,6 +82,12 @@ class Keeping:
 
     def in_force(self, headline: str, *details: str) -> Status:
         """With what becomes of the settings at an ordinary restart."""
+        last = self._history.undoable
+        return replace(
+            self._standing(headline, details), undo_restarts=not (last and last.env.keys() == {settings.FIT})
+        )
+
+    def _standing(self, headline: str, details: tuple[str, ...]) -> Status:
         env, can_undo = self._history.settings_in_force(), bool(self._history.undoable)
         if not env:
             return Status("done", headline, details, can_undo=can_undo)
@@ -185,6 +193,8 @@ class Keeping:
         if odd := [name for name, value in env.items() if not can_hold(name, value)]:
             raise CannotKeep(f"{' and '.join(odd)} cannot be set once a kernel has started")
         place = self._notebook(), self._gpu()
+        if place[1] == _NO_GPU and env.keys() != {settings.FIT}:
+            raise CannotKeep("the driver does not say which GPU this is")
         if self._loads_too_late():
             raise CannotKeep("this notebook starts JAX or PyTorch before its %load_ext convmagic")
         return place
@@ -217,9 +227,7 @@ class Keeping:
         listed = (os.environ | self._history.replaced()).get(settings.VISIBLE_DEVICES)
         every = nvml.read_gpus()
         kinds = {f"{gpu.name}, {size(gpu.total)}" for gpu in gpus.in_cuda_order(every, listed) or every if gpu.name}
-        if not kinds:
-            raise CannotKeep("the driver does not say which GPU this is")
-        return " and ".join(sorted(kinds))
+        return " and ".join(sorted(kinds)) or _NO_GPU
 
 
 def applied_line(env: Env) -> str:

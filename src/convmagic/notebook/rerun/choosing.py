@@ -52,6 +52,7 @@ class Rerun:
     skipped: tuple[PlannedCell, ...] = ()
     left_out: tuple[str, ...] = ()  # the names of cells that are taken to lie below the card, or to be corrected
     tab: str = "any"  # of the browser, for origin "page"
+    restarts: bool = True  # else only the card's cell runs
 
     @property
     def digest(self) -> str:
@@ -61,20 +62,23 @@ class Rerun:
 
     @property
     def needs_asking(self) -> bool:
-        return self.origin == "history" or any(cell.concern for cell in self.cells)
+        return (self.origin == "history" and self.restarts) or any(cell.concern for cell in self.cells)
 
     @property
     def lost(self) -> tuple[str, ...]:
         """The names of the cells that ran after the card's, and do not run again."""
         again = {cell.last_run.key for cell in self.cells if cell.last_run}
         later = (run for run in self.runs if (run.began or 0) > (self.last.began or 0))
-        return tuple(run.name for run in later if run.key not in again and not run.is_only_ours)
+        return tuple(run.name for run in later if self.restarts and run.key not in again and not run.is_only_ours)
 
     def without(self, places: Collection[int]) -> "Rerun":
         """The last cell stays."""
         out = set(places) & set(range(len(self.cells) - 1))
         kept, skipped = ([cell for at, cell in enumerate(self.cells) if (at in out) is side] for side in (False, True))
         return replace(self, cells=tuple(kept), skipped=tuple(skipped))
+
+    def without_a_restart(self) -> "Rerun":
+        return replace(self, cells=self.cells[-1:], left_out=(), restarts=False)
 
     def allowing(self, every: bool) -> "Rerun":
         """Once the user has agreed to every cell, or to those that were said to endanger a file."""
@@ -98,7 +102,7 @@ def agreed(rerun: Rerun, options: RerunOptions) -> Rerun | None:
                 )
         return rerun.allowing(every=True)
     if options.yes == rerun.digest:
-        return rerun.without(options.skip).allowing(every=rerun.origin == "history")
+        return rerun.without(options.skip).allowing(every=rerun.origin == "history" and rerun.restarts)
     return None if options.yes or options.choose or rerun.needs_asking else rerun
 
 
@@ -156,6 +160,7 @@ def confirmed_by(page: Sequence[PageCell], rerun: Rerun) -> Rerun:
 
     now, skipped = from_page(page, rerun.last, rerun.runs, "page"), set(map(key, rerun.skipped))
     now = now.without([at for at, cell in enumerate(now.cells) if key(cell) in skipped])
+    now = now if rerun.restarts else now.without_a_restart()
     if not rerun.cells:
         return now.allowing(every=True)
     if [(cell.cell_id, cell.source) for cell in now.cells] != [(cell.cell_id, cell.source) for cell in rerun.cells]:

@@ -16,9 +16,9 @@ from typing import Any
 
 from convmagic.model.units import listing
 from convmagic.notebook.cells import CellRun
-from convmagic.notebook.file_watch import FileWatch
 from convmagic.notebook.rerun.choosing import NEVER_RAN, PlannedCell, Rerun
 from convmagic.probes.attempts import attempt
+from convmagic.probes.file_watch import FileWatch
 
 _WRITERS = re.compile(
     r"(?i)(?:.*\.)?(?:rmtree|remove|unlink|rename|move|truncate|\w*save\w*|\w*write\w*|dump|export\w*|tofile|extractall"

@@ -46,16 +46,17 @@ def question(rerun: Rerun, action: str, notes: list[str]) -> Html:
 
     concerns = sum(bool(cell.concern) for cell in rerun.cells)
     headline = f"Look at {plural(concerns, 'cell')} first." if concerns else "Run these cells again?"
+    go_on = "Restart and run the ticked cells" if rerun.restarts else "Make it fit, and run this cell"
     return tag(
         "div.status.question",
         tag("p", tag("b", f"{headline} Nothing has changed yet.")),
         tag("p", EDITS_UNSEEN) if rerun.origin == "history" else None,
         tag("div.cells", [row(at, cell) for at, cell in enumerate(rerun.cells)]),
         [tag("p", note) for note in notes],
-        tag("p.aside", f"Untick a cell to leave it out. {SIDE_EFFECTS}"),
+        tag("p.aside", f"Untick a cell to leave it out. {SIDE_EFFECTS}") if rerun.restarts else None,
         tag(
             "p.action",
-            tag("button", "Restart and run the ticked cells", type="button", data_action=action, data_yes=rerun.digest),
+            tag("button", go_on, type="button", data_action=action, data_yes=rerun.digest),
             tag("button", "Cancel", type="button", data_cancel=True),
         ),
         role="group",

@@ -8,10 +8,10 @@ from typing import Any
 
 from convmagic.model.units import duration, listing, plural
 from convmagic.notebook.cells import CellRun
-from convmagic.notebook.file_watch import FileWatch
 from convmagic.notebook.rerun.choosing import PlannedCell, Rerun
 from convmagic.notebook.rerun.concerns import files_at
 from convmagic.probes.attempts import attempt
+from convmagic.probes.file_watch import FileWatch
 
 _WORK_WORTH_SAVING = 10.0  # seconds
 

@@ -1,0 +1,149 @@
+"""Stops a checked call before it does anything that a check must not, rather than undo it afterwards.
+
+It hears each call that the user's code is about to make. What it does not know to be harmless, it does not let begin.
+"""
+
+import contextlib
+import dis
+import functools
+import inspect
+import sys
+import traceback
+from collections.abc import Iterator
+from types import CodeType, FrameType
+from typing import Any
+
+from convmagic.model.convs import Place
+from convmagic.probes import jax_private
+from convmagic.steps import TYPED_FILE
+
+_COMPUTING = frozenset(
+    """abc builtins chex collections contextlib convmagic copy dataclasses diffrax einops enum equinox flax functools
+    haiku importlib itertools jax jaxlib jaxtyping keras math ml_dtypes numpy operator optax re time typing warnings
+    """.split()  # noqa: SIM905
+)
+_REPORTING = frozenset(("logging", "random", "tqdm", "ipykernel", "IPython"))  # harmless with real values
+_STORING = frozenset(
+    "h5py io orbax os pathlib pickle posix safetensors shutil sqlite3 subprocess tensorstore zarr".split()  # noqa: SIM905
+)
+_LOOKING = frozenset(("exists", "fspath", "get", "getenv", "join", "__getitem__", "__contains__", "__truediv__"))
+_FRAMEWORKS = {"torch": "PyTorch", "tensorflow": "TensorFlow"}
+_CHANGING = frozenset(
+    "add append appendleft clear discard extend fill insert pop popitem popleft remove setdefault sort update".split()  # noqa: SIM905
+)
+_KERAS_LOOPS = ("fit", "evaluate", "predict", "train_on_batch", "test_on_batch", "predict_on_batch")
+
+
+class Stopped(BaseException):
+    """No Exception, so that the user's handlers let it by. Its text says what the call was about to do."""
+
+    def __init__(self, what: str, framework: str | None = None) -> None:
+        super().__init__(what)
+        self.framework = framework
+
+
+@contextlib.contextmanager
+def guarded(placeholders: bool) -> Iterator[None]:
+    """With `placeholders` for the arrays, the call may only compute. With real ones it may also change objects.
+
+    Enter it in the frame that makes the call.
+    """
+    entry = sys._getframe(2)
+    allowed = _COMPUTING if placeholders else _COMPUTING | _REPORTING
+
+    def hear(frame: FrameType, event: str, callee: Any) -> None:
+        if event == "call":
+            caller = frame.f_back
+            if _is_users(frame.f_code.co_filename):
+                if placeholders and _changes_objects(frame.f_code):
+                    stop(frame, "change a variable or an object")
+            elif placeholders and frame.f_code.co_name in _KERAS_LOOPS and "keras" in frame.f_code.co_filename:
+                stop(frame, "start a Keras loop")
+            elif caller is entry or (caller and _is_users(caller.f_code.co_filename)):
+                judge(frame, str(frame.f_globals.get("__name__")), frame.f_code.co_name, None)
+        elif event == "c_call":
+            if _is_users(frame.f_code.co_filename):
+                owner = getattr(callee, "__self__", None)
+                module = getattr(callee, "__module__", None) or _library_of(type(owner))
+                judge(frame, module, callee.__name__, owner)
+            elif callee.__name__ == "open" and str(frame.f_globals.get("__name__")).startswith(("numpy", "keras")):
+                stop(frame, "open a file", also_in_jit=True)
+
+    def judge(frame: FrameType, module: str, name: str, owner: Any) -> None:
+        package = module.partition(".")[0].lstrip("_").replace("frozen_importlib", "importlib")
+        if package in _STORING or name in ("tofile", "dump"):
+            if name not in _LOOKING:
+                stop(frame, f"use {'a file' if package == 'io' else package}", also_in_jit=True)
+        elif package == "keras" and sys.modules["keras"].backend.backend() != "jax":
+            stop(frame, "use Keras", framework=_FRAMEWORKS.get(sys.modules["keras"].backend.backend(), "NumPy"))
+        elif package not in allowed:
+            if name not in ("__iter__", "__next__", "__len__", "__getitem__") or placeholders:  # a data loader's
+                stop(frame, f"use {package}", framework=_FRAMEWORKS.get(package))
+        elif placeholders and name in ("next", "print", "setattr"):
+            stop(frame, f"call {name}")
+        elif placeholders and name in _CHANGING and not inspect.ismodule(owner) and not _is_local(owner, frame):
+            stop(frame, "change an object")
+
+    def stop(frame: FrameType, what: str, also_in_jit: bool = False, framework: str | None = None) -> None:
+        frames = callers(frame, entry)
+        modules = {str(own.f_globals.get("__name__")) for own in frames}
+        # An exception would end a generator for good. Under a jit, the real call's own tracing does the same.
+        is_traced = jax_private.module_of("trace_to_jaxpr_dynamic") in modules
+        if "importlib._bootstrap" in modules or (is_traced and not also_in_jit):
+            return
+        if placeholders or not in_a_generator(frames[1:]):
+            raise Stopped(what, framework)
+
+    before = sys.getprofile()
+    sys.setprofile(hear)
+    try:
+        yield
+    finally:
+        sys.setprofile(before)
+
+
+def callers(frame: FrameType, entry: FrameType) -> list[FrameType]:
+    frames = [own for own, _ in traceback.walk_stack(frame)]
+    return frames[: frames.index(entry)] if entry in frames else frames
+
+
+def in_a_generator(frames: list[FrameType]) -> bool:
+    return any(frame.f_code.co_flags & inspect.CO_GENERATOR for frame in frames)
+
+
+@functools.lru_cache(4096)
+def _is_users(file: str) -> bool:
+    return Place(file, 0).is_users or file == TYPED_FILE
+
+
+def _library_of(kind: type) -> str:
+    """A user's own class may have the method from its base."""
+    return next((base.__module__ for base in kind.__mro__ if base.__module__ != "__main__"), "builtins")
+
+
+def _own_variables(code: CodeType) -> tuple[str, ...]:
+    """Those that it has not been given."""
+    given = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    given = given[1:] if code.co_name in ("__init__", "__post_init__", "setup") else given
+    return tuple(name for name in (*code.co_varnames, *code.co_cellvars) if name not in given)
+
+
+def _is_local(value: Any, frame: FrameType) -> bool:
+    return value is None or any(frame.f_locals.get(name) is value for name in _own_variables(frame.f_code))
+
+
+@functools.lru_cache(4096)
+def _changes_objects(code: CodeType) -> bool:
+    """Whether it assigns to anything but its own variables and their parts."""
+    own, names = _own_variables(code), list[str]()
+    for instruction in dis.get_instructions(code):
+        name, target = instruction.opname, instruction.argval
+        if name == "STORE_GLOBAL" or (name == "STORE_DEREF" and target in code.co_freevars):
+            return True
+        if name in ("STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR", "DELETE_ATTR"):
+            depth = {"STORE_ATTR": 1, "DELETE_ATTR": 1, "STORE_SLICE": 3}.get(name, 2)
+            if "".join(names[-depth:][:1]) not in own:
+                return True
+        loaded = target if name.startswith(("LOAD_FAST", "LOAD_DEREF")) else ""
+        names += loaded if isinstance(loaded, tuple) else [loaded]
+    return False

@@ -1,0 +1,21 @@
+"""A rewrite takes a program and a goal, and gives programs that have the same results and need less memory."""
+
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
+
+from convmagic.steps.account import Account, account
+from convmagic.steps.program import Program
+
+
+@dataclass(frozen=True)
+class Goal:
+    peak: float  # of the account
+    donated: Collection[int] = ()
+    on_gpu: bool = False
+    work: float = float("inf")  # of a version that meets it already, so that a slower one is not worth making
+
+    def account(self, program: Program) -> Account:
+        return account(program, self.donated)
+
+
+Rewrite = Callable[[Program, Goal], Iterable[Account]]

@@ -1,0 +1,98 @@
+"""Recognises `jax.image.resize`, so that an image can be tiled through it.
+
+JAX writes it as a gather, or as a product with a matrix, and by its rules either needs the whole image. But the
+indices and the matrix are constants, which show that each result reads only its neighbours.
+"""
+
+import math
+from dataclasses import replace
+from fractions import Fraction
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from convmagic.steps.axes import RESAMPLE, Window
+from convmagic.steps.program import DOT, Op, Program, Role, Value
+from convmagic.steps.rewrites.pieces import resample
+from convmagic.steps.running import run
+
+_SHORTEST = 16
+_MOST_SOURCES = 16  # of one result
+_SIMPLEST_RATIO = 16
+
+
+def with_resizes_as_windows(program: Program) -> Program:
+    made_here: set[Value] = set()  # from no argument
+    ops = []
+    for op in program.ops:
+        given = [value in made_here or (value.constant is not None and not value.shape) for value in op.inputs]
+        if op.repeatable and all(given):
+            made_here.update(op.outputs)
+        ops += (any(given) and not all(given) and _as_resample(op, given, program)) or [op]
+    return program.with_ops(ops)
+
+
+def _as_resample(op: Op, is_constant: list[bool], program: Program) -> list[Op] | None:
+    def evaluated(value: Value) -> Any:
+        return np.asarray(jax.jit(partial(run, Program([], program.ops, [value]).pruned()))()[0])
+
+    if not jax.numpy.issubdtype(op.outputs[0].aval.dtype, jax.numpy.floating) if op.outputs else True:
+        return None
+    if op.name == DOT:
+        at, (summed, batch) = is_constant.index(True), op.params["dimension_numbers"]
+        matrix, image = op.inputs[at], op.inputs[1 - at]
+        is_alike = matrix.aval.dtype == image.aval.dtype == op.outputs[0].aval.dtype
+        if len(matrix.shape) != 2 or len(summed[0]) != 1 or batch[0] or min(matrix.shape) < _SHORTEST or not is_alike:
+            return None
+        weights, (dim,) = np.moveaxis(evaluated(matrix), summed[at][0], 1), summed[1 - at]
+        rows, sources = np.nonzero(weights)
+        return _ops(op, image, dim, len(weights), rows, sources, weights[rows, sources], -1 if at else 0)
+    if op.name not in ("gather", "scatter-add") or is_constant[1:] != [True, False][: len(op.inputs) - 1]:
+        return None
+    offsets, collapsed, indexed, *batching = op.params["dimension_numbers"]
+    table, picked = op.inputs[0].shape, (op.outputs[0] if op.name == "gather" else op.inputs[2]).shape
+    dim, rank = indexed[0], len(table)
+    is_one_row = tuple(collapsed) == tuple(indexed) == (dim,) and len(picked) == rank and not any(batching)
+    if not is_one_row or dim in offsets or table[:dim] + table[dim + 1 :] != picked[:dim] + picked[dim + 1 :]:
+        return None
+    if min(table[dim], picked[dim]) < _SHORTEST:
+        return None
+    indices, places = evaluated(op.inputs[1]).reshape(-1).astype(int), np.arange(picked[dim])
+    if not 0 <= indices.min() <= indices.max() < table[dim]:
+        return None
+    if op.name == "gather":
+        return _ops(op, op.inputs[0], dim, picked[dim], places, indices, np.ones(len(places)), dim)
+    order, added = np.argsort(indices, kind="stable"), op.outputs[0].twin()
+    ops = _ops(
+        replace(op, outputs=[added]), op.inputs[2], dim, table[dim], indices[order], order, np.ones(len(order)), dim
+    )
+    add = replace(op, name="add", inputs=[op.inputs[0], added], apply=lambda a, b: [a + b], role=Role.FUSIBLE)
+    return ops and [*ops, add]
+
+
+def _ops(
+    op: Op, image: Value, dim: int, length: int, rows: Any, sources: Any, weights: Any, to: int
+) -> list[Op] | None:
+    """Result `rows[n]` takes `weights[n]` of position `sources[n]`. The dimension ends up at `to`."""
+    ratio, counts = Fraction(length, image.shape[dim]), np.bincount(rows, minlength=length)
+    if not 0 < counts.max() <= _MOST_SOURCES or max(ratio.numerator, ratio.denominator) > _SIMPLEST_RATIO:
+        return None
+    reach = sources * ratio.numerator - rows * ratio.denominator
+    size = max(int(reach.max() - reach.min()) + 1, ratio.numerator)
+    window = Window(ratio.denominator, size, -int(reach.min()), ratio.numerator)
+    places = rows, np.arange(len(rows)) - (counts.cumsum() - counts)[rows]
+    params = {"dim": dim, "window": window, "sources": np.zeros((length, counts.max()), "i4")}
+    params["weights"] = np.zeros(
+        (length, counts.max()), np.result_type(weights.dtype.name.replace("bfloat16", "f4"), "f4")
+    )
+    params["sources"][places], params["weights"][places] = sources, weights  # type: ignore[index]
+    shape = (*image.shape[:dim], length, *image.shape[dim + 1 :])
+    resized = Value(image.aval.update(shape=shape), image.bytes * math.prod(shape) // image.aval.size)
+    order = [at for at in range(len(shape)) if at != dim]
+    order.insert(to % len(shape), dim)
+    apply = lambda x: [resample(x, dim, params["sources"], params["weights"])]  # noqa: E731
+    first = replace(op, name=RESAMPLE, inputs=[image], outputs=[resized], params=params, apply=apply, role=Role.FUSIBLE)
+    move = {"params": {"permutation": order}, "apply": lambda x: [x.transpose(order)], "role": Role.VIEW}
+    return [first, replace(op, name="transpose", inputs=[resized], **move)]  # type: ignore[arg-type]

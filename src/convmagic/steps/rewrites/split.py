@@ -1,0 +1,532 @@
+"""Splitting: runs the operations around a program's large values over one axis, a piece at a time.
+
+The operations that an axis reaches are a region. A sum over the axis, or a value that something needs whole, has to
+be complete before its readers run, so a region takes one loop or several. A later loop computes anew what it needs
+from an earlier one, or reads it from a copy that is kept whole. Any choice of these is exact.
+"""
+
+import itertools
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
+from functools import partial
+
+import jax
+import numpy as np
+
+from convmagic.steps.account import FLOPS_A_BYTE, Account, account, stored_until, work_of
+from convmagic.steps.axes import Axes, Part, Split, split_of
+from convmagic.steps.program import BARRIER, CONV, DOT, LOOP, Estimate, Op, Program, Role, Value, can_rebuild
+from convmagic.steps.rewrites import Goal
+from convmagic.steps.rewrites.pieces import Loop, Sharded, operand_margins
+from convmagic.steps.rewrites.resizes import with_resizes_as_windows
+
+_ALIGNED = 8
+_GOOD_ENOUGH = 1.1  # of the program's own work
+_LAUNCH = 5e8  # float operations in the time that a GPU takes to start a kernel
+_ROOM_FOR_PIECES = 0.35  # of a loop's room. The rest may go to values that are kept whole.
+_WORTH_KEEPING = 0.002  # of the program's own work
+_LEAST_WORK_A_LOOP = 0.03  # likewise
+_NO_GAIN = 0.05  # of what else is alive. Where the goal is out of reach, smaller pieces than that only cost time.
+_LARGEST_GROUPED = 2**26  # numbers in an operand of a grouped conv's filter gradient. Beyond, cuDNN can be 100× slower.
+
+
+@dataclass(eq=False)
+class _Region:
+    splits: dict[Op, Split]
+    seed: Value
+    dim: int
+    sharded: Sharded | None = None
+
+    def __post_init__(self) -> None:
+        parts = [(v, p) for op, s in self.splits.items() for v, p in zip(op.ports, s.parts, strict=True) if p]
+        units = {part.scale for _, part in parts} | {split.unit for split in self.splits.values()}
+        self.grain = math.lcm(*(unit.denominator for unit in units))  # a piece's size is a multiple of this
+        self.length = math.ceil(max(part.length(value) / part.scale for value, part in parts))
+        self.has_windows = any(split.window for split in self.splits.values())
+        if self.sharded:
+            is_even = self.length % (self.grain * self.sharded.count) == 0 and not self.has_windows
+            self.grain, self.sharded = (
+                (self.grain * self.sharded.count, self.sharded) if is_even else (self.grain, None)
+            )
+
+    def size_up_to(self, most: float) -> int:
+        """A GPU's matrix units want multiples of 8, and pieces that divide the length need no masks."""
+        grain = math.lcm(self.grain, _ALIGNED) if min(most, self.length / 2) >= 4 * _ALIGNED * self.grain else self.grain
+        units, steps = math.ceil(self.length / grain), max(int(min(most, self.length) / grain), 1)
+        count = max(math.ceil(units / steps), 2)
+        count = next((n for n in range(count, int(count * 1.3) + 1) if self.length % (n * grain) == 0), count)
+        return math.ceil(units / count) * grain
+
+    def describe(self, count: int) -> str:
+        """In the user's terms."""
+        if any(op.name == CONV and split.window for op, split in self.splits.items()):
+            return f"the image, into {count:,} tiles"
+        parts = [(v, p) for op, s in self.splits.items() for v, p in zip(op.ports, s.parts, strict=True) if p]
+        length = min(part.length(value) for value, part in parts)
+        if self.seed.shape.count(length) > 1 and length == max(self.seed.shape) > 255:
+            return f"the pairs of {length:,} positions, into {count:,} parts"
+        is_first = sum(value.bytes * (1 if part.dim == 0 else -1) for value, part in parts) > 0
+        return f"{'the batch' if is_first else f'an axis of {length:,}'}, into {count:,} parts"
+
+
+@dataclass(eq=False)
+class _Pass:
+    """One loop over a region."""
+
+    region: _Region
+    stage: int
+    results: dict[Value, None] = field(default_factory=dict)
+    ops: int = 0  # a bit for each operation that it would compute, with nothing kept
+
+
+def split(program: Program, goal: Goal) -> Iterator[Account]:
+    work = goal.account(program).work
+    for version in _versions(program):
+        plans = []
+        for regions in _choices(version, goal):
+            plan = _Plan(version, regions, goal)
+            if work * (1 + _LEAST_WORK_A_LOOP * (plan.most_passes - 2)) < goal.work:
+                plans.append((result := plan.account(), plan))
+                yield result
+                if result.peak <= goal.peak and result.work <= work * _GOOD_ENOUGH:
+                    return
+        if plans:
+            _, plan = min(plans, key=lambda pair: (max(pair[0].peak, goal.peak), pair[0].work))
+            if plan.most_passes > 1 and plan.keep_values(work * _WORTH_KEEPING):
+                yield plan.account()
+
+
+def with_grouped_gradients_split(program: Program) -> Program:
+    """JAX writes a grouped filter's gradient as a conv with groups in its batch, whose features are the examples."""
+    ops = list(program.ops)
+    for at, op in enumerate(ops):
+        if can_rebuild(op) and (bodies := list(map(with_grouped_gradients_split, op.bodies))) != op.bodies:
+            ops[at] = replace(op, bodies=bodies, rebuilt=True)
+        elif op.name == CONV and op.params["batch_group_count"] > 1:
+            dim, largest = op.params["dimension_numbers"].lhs_spec[1], max(value.aval.size for value in op.inputs)
+            if largest > _LARGEST_GROUPED and op.inputs[0].shape[dim] > 1 and (how := split_of(op, 0, Part(dim))):
+                region = _Region({op: how}, op.inputs[0], 0)
+                size = region.size_up_to(region.length * _LARGEST_GROUPED / largest)
+                run = partial(
+                    Loop([op], region.splits, set(), op.outputs).run, size, math.ceil(region.length / size), None
+                )
+                ops[at] = replace(op, name=LOOP, inputs=list(dict.fromkeys(op.inputs)), apply=run)
+    return program.with_ops(ops)
+
+
+def _versions(program: Program) -> Iterator[Program]:
+    # One barrier around many values would tie them all to one loop.
+    ops: list[Op] = []
+    for op in program.ops:
+        pairs = zip(op.inputs, op.outputs, strict=True)
+        ops += (
+            [replace(op, inputs=[before], outputs=[after]) for before, after in pairs] if op.name == BARRIER else [op]
+        )
+    yield (program := program.with_ops(ops))
+    if (windowed := with_resizes_as_windows(program)) is not program:
+        yield windowed
+
+
+def _choices(program: Program, goal: Goal) -> Iterator[list[_Region]]:
+    """For each dimension of the largest value: all that its axis reaches, and then only what is large."""
+    axes, alive = Axes(program), account(program).temporaries
+    made = [life.value for life in alive if len(life.makers) == 1 and life.value.shape]
+    made += (value for op in program.ops for value in op.outputs if op.role is Role.FUSIBLE or value in program.outputs)
+    values = sorted(dict.fromkeys(made), key=lambda value: -value.bytes)
+    # Where a result is the largest value, what is computed beside it matters.
+    if not values or not (largest := values[0].bytes):
+        return
+    first, seen = (
+        max((life.value for life in alive if life.value in values[:64]), key=lambda v: v.bytes, default=values[0]),
+        [],
+    )
+    for is_local, dim in itertools.product((False, True), range(len(first.shape))):
+        large = first.bytes / 4 if is_local else min(largest / 8, goal.peak / 50)
+        regions = list(_regions(axes, [first, *values], dim, large, is_local)) if first.shape[dim] > 1 else []
+        if regions and (splits := [region.splits for region in regions]) not in seen:
+            seen.append(splits)
+            yield regions
+
+
+def _regions(axes: Axes, values: list[Value], dim: int, large: float, is_local: bool) -> Iterator[_Region]:
+    """The first follows that dimension of the first value. The others take the large values that it leaves."""
+    taken: set[Op] = set()
+    tried: set[Value] = set()
+
+    def is_large(op: Op) -> bool:
+        return any(value.bytes >= large for value in op.ports)
+
+    def allowed(op: Op) -> bool:
+        return op not in taken and not (is_local and (op.name in (CONV, DOT) or op.bodies) and not is_large(op))
+
+    def reach(found: dict[Op, Split]) -> int:
+        return sum(
+            value.bytes for op, own in found.items() for value, part in zip(op.ports, own.parts, strict=True) if part
+        )
+
+    for value in values:
+        if value.bytes < large and value is not values[0]:
+            return
+        if value in tried or any(op in taken for op, _ in axes.touching[value]):
+            continue
+        same = [dim] if value.shape[: dim + 1] == values[0].shape[: dim + 1] else []
+        dims = same or [at for at, size in enumerate(value.shape) if size > 1]
+        spreads = {own: axes.spread([(value, Part(own))], allowed) for own in dims}
+        chosen = max(spreads, key=lambda own: reach(spreads[own]), default=0)
+        reached = spreads.get(chosen, {})
+        tried.update(other for op in reached for other in op.outputs)
+        if splits := _between_large_ones(axes, reached, is_large):
+            taken.update(splits)
+            region = _Region(splits, value, chosen, _sharding(reached))
+            if region.length > region.grain:
+                yield region
+
+
+def _between_large_ones(axes: Axes, reached: dict[Op, Split], is_large: Callable[[Op], bool]) -> dict[Op, Split]:
+    """Small operations before or after all the large ones run whole. In a loop, their sums would add a pass."""
+
+    def beyond(is_later: bool) -> set[Op]:
+        queue = list(filter(is_large, reached))
+        found = set(queue)
+        for op in queue:
+            ports = list(zip(op.ports, reached[op].parts, strict=True))
+            for value, part in ports[len(op.inputs) :] if is_later else ports[: len(op.inputs)]:
+                for other, port in axes.touching[value] if part else ():
+                    if other in reached and other not in found and (port < len(other.inputs)) == is_later:
+                        found.add(other)
+                        queue.append(other)
+        return found
+
+    kept = beyond(True) & beyond(False)
+    return {op: own for op, own in reached.items() if op in kept}
+
+
+def _sharding(splits: dict[Op, Split]) -> Sharded | None:
+    for op, own in splits.items():
+        for value, part in zip(op.ports, own.parts, strict=True):
+            if part and isinstance(value.sharding, jax.sharding.NamedSharding):
+                names = (*value.sharding.spec, *[None] * len(value.shape))[part.dim]
+                if isinstance(names, str | tuple):
+                    found = Sharded(value.sharding.mesh, (names,) if isinstance(names, str) else names)
+                    return found if found.count > 1 else None
+    return None
+
+
+class _Plan:
+    def __init__(self, program: Program, regions: list[_Region], goal: Goal) -> None:
+        self._program, self._goal = program, goal
+        self._region = {op: region for region in regions for op in region.splits}
+        self._place = {op: at for at, op in enumerate(program.ops)}
+        self._maker = {value: op for op in program.ops for value in op.outputs}
+        self._stored = stored_until(program)
+        self._work = {op: self._work_of(op) for op in self._region}
+        self._flows = {op: [at for at in range(len(op.inputs)) if self._is_flow(op, at)] for op in self._region}
+        self._pass_of = self._schedule()
+        self._order = self._ordered()
+        self._passes = [item for item in self._order if isinstance(item, _Pass)]
+        self._index = {item: at for at, item in enumerate(self._passes)}
+        self.most_passes = max(Counter(item.region for item in self._passes).values(), default=0)
+        self._kept: dict[Value, list[tuple[int, int]]] = {}  # the passes from which and up to which it is whole
+        self._known: dict[int, tuple[list[Value], list[Op], set[Value]]] = {}
+        self._beside: list[float] = []  # for each pass, what else is alive
+
+    def _work_of(self, op: Op) -> float:
+        times = op.params["length"] if op.name == "scan" else 1
+        return work_of(op, self._stored) + times * sum(account(body).work for body in op.bodies)
+
+    def _is_flow(self, op: Op, at: int) -> bool:
+        """Whether that operand can be handed over a piece at a time."""
+        maker, region = self._maker.get(op.inputs[at]), self._region[op]
+        if maker is None or self._region.get(maker) is not region or region.splits[op].parts[at] is None:
+            return False
+        return (
+            region.splits[maker].parts[len(maker.inputs) + maker.outputs.index(op.inputs[at])]
+            == region.splits[op].parts[at]
+        )
+
+    def _whole_inputs(self, op: Op) -> list[Value]:
+        return [value for at, value in enumerate(op.inputs) if at not in self._flows.get(op, ())]
+
+    def _pieces_from(self, op: Op) -> list[Op]:
+        return [self._maker[op.inputs[at]] for at in self._flows[op]]
+
+    # Which pass completes which value
+
+    def _schedule(self) -> dict[Value, _Pass]:
+        """A value goes to the pass that has most of its operands at hand, among those that its readers allow."""
+        ops = self._program.ops
+        whole = {*self._program.outputs, *(value for op in ops for value in self._whole_inputs(op))}
+        upstream: dict[Op, int] = {}
+        for op in (op for op in ops if op in self._region):
+            upstream[op] = 1 << self._place[op] if self._work[op] else 0
+            for other in self._pieces_from(op):
+                upstream[op] |= upstream[other]
+        first = self._stages(whole, lambda value, stage: stage)
+        last = self._last_stages(max(first.values(), default=0) + 1, whole)
+        passes: dict[_Region, dict[int, _Pass]] = defaultdict(dict)
+        chosen: dict[Value, _Pass] = {}
+
+        def put(value: Value, stage: int) -> int:
+            op = self._maker[value]
+            chosen[value] = passes[self._region[op]].setdefault(stage, _Pass(self._region[op], stage))
+            chosen[value].results[value] = None
+            chosen[value].ops |= upstream[op]
+            return stage
+
+        def place(value: Value, earliest: int) -> int:
+            if value in chosen:
+                return chosen[value].stage
+            own = upstream[op := self._maker[value]]
+            open_ = [item for item in passes[self._region[op]].values() if earliest <= item.stage <= last[value]]
+            best = min(open_, key=lambda item: ((own & ~item.ops).bit_count(), item.stage), default=None)
+            return put(value, best.stage if best else last[value])
+
+        for value in (value for value, stage in first.items() if stage == last[value]):
+            put(value, first[value])
+        self._stages(whole, place)
+        return chosen
+
+    def _stages(self, whole: set[Value], place: Callable[[Value, int], int]) -> dict[Value, int]:
+        """The stage of each value that a pass completes. `place` is given the earliest that it can have."""
+        ready: dict[Value, int] = {}
+        earliest: dict[Op, int] = {}
+        stages, after_effects = {}, 0
+        for op in self._program.ops:
+            stage = max((ready.get(value, 0) for value in self._whole_inputs(op)), default=0)
+            if op in self._region:
+                earliest[op] = stage = max([stage, *(earliest[other] for other in self._pieces_from(op))])
+                for value in (value for value in op.outputs if value in whole):
+                    stages[value] = place(value, stage)
+                    ready[value] = stages[value] + 1
+            else:
+                if not op.repeatable:  # effects keep their order
+                    after_effects = stage = max(stage, after_effects)
+                ready |= dict.fromkeys(op.outputs, stage)
+        return stages
+
+    def _last_stages(self, end: int, whole: set[Value]) -> dict[Value, int]:
+        due: dict[Value, int] = defaultdict(lambda: end)  # when it has to be whole
+        latest: dict[Op, int] = defaultdict(lambda: end - 1)
+        before_effects = end
+        for op in reversed(self._program.ops):
+            stage = min((due[value] - (op in self._region) for value in op.outputs), default=end)
+            if op in self._region:
+                stage = min(stage, latest[op])
+                for other in self._pieces_from(op):
+                    latest[other] = min(latest[other], stage)
+            elif not op.repeatable:
+                before_effects = stage = min(stage, before_effects)
+            for value in self._whole_inputs(op):
+                due[value] = min(due[value], stage)
+        return {value: due[value] - 1 for value in whole}
+
+    def _ordered(self) -> list["Op | _Pass"]:
+        """The program's own order, but that each comes after what it reads, and a region's passes take turns."""
+        before: dict[Op | _Pass, Op | _Pass] = {}
+        passes = sorted(dict.fromkeys(self._pass_of.values()), key=lambda item: item.stage)
+        chains: list[list[Op | _Pass]] = [[op for op in self._program.ops if not op.repeatable]]
+        chains += ([item for item in passes if item.region is own] for own in dict.fromkeys(self._region.values()))
+        for chain in chains:
+            before |= {later: earlier for earlier, later in itertools.pairwise(chain)}
+
+        def sources(item: Op | _Pass) -> Iterator[Op | _Pass]:
+            ops = [item] if isinstance(item, Op) else self._closure(list(item.results), lambda value: False)[0]
+            yield from [before[item]] if item in before else ()
+            for value in (value for op in ops for value in self._whole_inputs(op) if value in self._maker):
+                yield self._pass_of.get(value) or self._maker[value]
+
+        order: dict[Op | _Pass, None] = {}
+        roots: list[Op | _Pass] = [*(op for op in self._program.ops if op not in self._region), *passes]
+        for root in roots:
+            stack = [(root, sources(root))] if root not in order else []
+            while stack:
+                if (source := next((other for other in stack[-1][1] if other not in order), None)) is None:
+                    order[stack.pop()[0]] = None
+                else:
+                    stack.append((source, sources(source)))
+        return list(order)
+
+    def _closure(self, results: list[Value], is_whole: Callable[[Value], bool]) -> tuple[list[Op], set[Value]]:
+        """(the operations that make them, the values that could flow but are read from a whole copy)"""
+        queue = list(dict.fromkeys(self._maker[value] for value in results))
+        found, read = set(queue), set()
+        for op in queue:
+            for at in self._flows[op]:
+                if is_whole(value := op.inputs[at]):
+                    read.add(value)
+                elif (maker := self._maker[value]) not in found:
+                    found.add(maker)
+                    queue.append(maker)
+        return sorted(queue, key=self._place.__getitem__), read
+
+    def _contents(self) -> list[tuple[list[Value], list[Op], set[Value]]]:
+        """For each pass: its results, its operations, and the copies that it reads."""
+        wanted: dict[int, dict[Value, None]] = defaultdict(dict)
+        for at in reversed(range(len(self._passes))):
+            results = list(self._passes[at].results | wanted[at])
+            if at not in self._known or self._known[at][0] != results:
+                self._known[at] = (
+                    results,
+                    *self._closure(results, partial(self._is_whole, at)),
+                )
+            for value in sorted(self._known[at][2], key=lambda value: self._place[self._maker[value]]):
+                wanted[self._source(value, at) or 0][value] = None
+        return [self._known[at] for at in range(len(self._passes))]
+
+    def _is_whole(self, at: int, value: Value) -> bool:
+        return self._source(value, at) is not None
+
+    def _source(self, value: Value, at: int) -> int | None:
+        """The earlier pass whose whole copy of it this one can read."""
+        if value in self._pass_of and self._index[self._pass_of[value]] < at:
+            return self._index[self._pass_of[value]]
+        return next((first for first, last in self._kept.get(value, ()) if first < at <= last), None)
+
+    # Trading memory for time
+
+    def keep_values(self, worth: float) -> bool:
+        """Again and again, keeps whole the value that saves most work for its bytes and passes. Returns if any did."""
+        room = np.array([(self._goal.peak - beside) * (1 - _ROOM_FOR_PIECES) for beside in self._beside])
+        savings: dict[int, tuple[list[Op], dict[Value, float]]] = {}
+        for _ in range(4 * len(self._passes)):
+            contents, left = self._contents(), room.copy()
+            ends: dict[tuple[Value, int], int] = {}
+            uses: dict[Value, list[tuple[int, float]]] = defaultdict(list)
+            for at, (_, ops, read) in enumerate(contents):
+                ends |= {(value, self._source(value, at) or 0): at for value in read if value not in self._pass_of}
+                if at not in savings or savings[at][0] is not ops:
+                    savings[at] = ops, self._savings(ops, read)
+                for value, saving in savings[at][1].items():
+                    uses[value].append((at, saving))
+            for (value, first), last in ends.items():
+                left[first : last + 1] -= value.bytes
+            offers = (offer for value, own in uses.items() if own[1:] for offer in _stretches(value, own, left, worth))
+            if (best := max(offers, key=lambda offer: offer[0], default=None)) is None:
+                break
+            _, value, first, last = best
+            self._kept.setdefault(value, []).append((first, last))
+            self._known = {at: known for at, known in self._known.items() if not first < at <= last}
+        return bool(self._kept)
+
+    def _savings(self, ops: list[Op], read: set[Value]) -> dict[Value, float]:
+        """About what work each stored value stands for. Where a value has several readers, they share its work."""
+        flowing = [[value for at in self._flows[op] if (value := op.inputs[at]) not in read] for op in ops]
+        readers, upstream = Counter(itertools.chain(*flowing)), dict[Value, float]()
+        for op, values in zip(ops, flowing, strict=True):
+            total = self._work[op] + sum(upstream[value] / readers[value] for value in values)
+            for value in op.outputs:
+                upstream[value] = total / len(op.outputs)
+        return {value: upstream[value] for value in readers if value in self._stored}
+
+    # The program
+
+    def account(self) -> Account:
+        loops, now, ops = {}, dict[Value, Value](), []
+        contents = self._contents()
+        for item in self._order:
+            if isinstance(item, Op):
+                ops.append(item)
+                continue
+            results, inside, read = contents[self._index[item]]
+            flows = {(op, at) for op in inside for at in self._flows[op] if op.inputs[at] not in read}
+            loop = Loop(inside, item.region.splits, flows, results)
+            inputs = [now.get(value, value) if value in read else value for value in loop.operands]
+            now |= {value: value if value in item.results else value.twin() for value in results}
+            op = Op(LOOP, inside[-1].equation, inputs, [now[value] for value in results], type(inside[0].scope)())
+            op.backward = any(own.backward for own in inside)
+            loops[item] = op, loop, _Body(loop, self._work, self._stored)
+            ops.append(op)
+        outer = self._goal.account(Program(self._program.inputs, ops, self._program.outputs))
+        used = {moment[0]: level for moment, level in zip(outer.moments, outer.curve(), strict=False)}
+        self._beside = self._beside or [used[op] for op, *_ in loops.values()]
+        most: dict[_Region, float] = defaultdict(lambda: math.inf)
+        for item, (op, _, body) in loops.items():
+            room = max(self._goal.peak - used[op], used[op] * _NO_GAIN * (used[op] >= self._goal.peak))
+            most[item.region] = min(most[item.region], body.largest_size(room), item.region.length)
+        for item, (op, loop, body) in loops.items():
+            region = item.region
+            count = math.ceil(region.length / (size := region.size_up_to(most[region])))
+            boundary = (
+                *(part for value in loop.operands for part in loop.whole_parts(value)),
+                *(loop.makers[v][1] for v in loop.results),
+            )
+            sharded = region.sharded if all(part is None or part.outer == 1 for part in boundary) else None
+            op.apply = partial(loop.run, size, count, sharded)
+            work = count * (body.work(size) + _LAUNCH * body.kernels * self._goal.on_gpu)
+            op.estimate = Estimate(body.peak(size), work, region.describe(count))
+        return self._goal.account(outer.program)
+
+
+def _stretches(
+    value: Value, uses: list[tuple[int, float]], room: "np.ndarray", worth: float
+) -> Iterator[tuple[float, Value, int, int]]:
+    """The runs of passes that have room for it: (the work saved for each byte and pass, it, first, last)"""
+    first = 0
+    for at in range(1, len(uses) + 1):
+        if at == len(uses) or room[uses[at - 1][0] : uses[at][0] + 1].min() < value.bytes:
+            saved = sum(saving for _, saving in uses[first + 1 : at]) - FLOPS_A_BYTE * value.bytes * (at - first) / 2
+            if saved > worth:
+                yield (
+                    saved / value.bytes / (uses[at - 1][0] - uses[first][0] + 1),
+                    value,
+                    uses[first][0],
+                    uses[at - 1][0],
+                )
+            first = at
+
+
+class _Body:
+    """A loop's memory and work, which both rise in a straight line with the size of its pieces."""
+
+    def __init__(self, loop: Loop, work: dict[Op, float], stored: dict[Value, int]) -> None:
+        shares: dict[Value, tuple[float, float]] = {}  # of the whole value: for each position of a piece, and besides
+        self._work, ops = np.zeros(2), []
+
+        def share(value: Value, part: Part | None, margin: tuple[Fraction, Fraction]) -> tuple[float, float]:
+            each = float(part.scale) / part.length(value) if part else 0
+            return (each, each * float(sum(margin))) if part else (0, 1)
+
+        for op in loop.ops:
+            own, margin, inputs = loop.splits[op], loop.margins[op], list(op.inputs)
+            for at, needed in enumerate(operand_margins(op, own, margin)):
+                if own.parts[at] and (op, at) not in loop.flows:
+                    inputs[at] = op.inputs[at].twin()
+                    ops.append(
+                        Op("dynamic_slice", op.equation, [op.inputs[at]], [inputs[at]], op.scope, role=Role.FUSIBLE)
+                    )
+                    shares[inputs[at]] = share(inputs[at], own.parts[at], needed)
+            ports = [share(value, part, margin) for value, part in zip(op.ports, own.parts, strict=True)]
+            shares.update(zip(op.outputs, ports[len(inputs) :], strict=True))
+            for inner in (inner for body in op.bodies for inner in body.every_op()):
+                inside = own.inside[inner].parts[len(inner.inputs) :] if inner in own.inside else ()
+                shares |= {v: share(v, part, margin) for v, part in zip(inner.outputs, inside, strict=False)}
+            self._work += work[op] * np.array(next(pair for pair in reversed(ports) if pair[0]))
+            ops.append(replace(op, inputs=inputs))
+        sums = sum(value.bytes for value in loop.results if loop.makers[value][2])
+        self._work[1] += 2 * FLOPS_A_BYTE * sums
+        self.kernels = sum(value in stored for op in loop.ops for value in op.outputs)
+        # Each result is used up as soon as it is made.
+        readers = {
+            loop.makers[v][0].outputs[0]: [w for w in loop.makers[v][0].outputs if w in loop.results]
+            for v in loop.results
+        }
+        body = []
+        for op in ops:
+            body.append(op)
+            if used := readers.get(op.outputs[0]):
+                body.append(Op("write", op.equation, used, [], op.scope))
+        whole = account(Program([], body, []))
+        self._slope = whole.curve(lambda value: value.bytes * shares.get(value, (0, 0))[0])
+        self._base = whole.curve(lambda value: value.bytes * shares.get(value, (0, value.constant is None))[1])
+
+    def largest_size(self, room: float) -> float:
+        return float(((room - self._base) / np.maximum(self._slope, 1e-9))[self._slope > 1e-9].min(initial=math.inf))
+
+    def peak(self, size: int) -> int:
+        return int((self._base + self._slope * size).max())
+
+    def work(self, size: int) -> float:
+        return float(self._work @ (size, 1))

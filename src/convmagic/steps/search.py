@@ -1,0 +1,141 @@
+"""The one search: among recomputing, splitting and both, for the least time within a budget."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from convmagic.probes.attempts import attempt
+from convmagic.steps import hooks
+from convmagic.steps.account import Account, account
+from convmagic.steps.call import Call
+from convmagic.steps.need import Need
+from convmagic.steps.program import Op, Program, can_rebuild
+from convmagic.steps.rewrites import Goal, Rewrite
+from convmagic.steps.rewrites.recompute import recompute
+from convmagic.steps.rewrites.split import split, with_grouped_gradients_split
+
+_MOST_AIMS = 6
+_MOST_ROUNDS = 3  # a loop that one round makes can be rewritten by the next
+_FIRST_AIM = 0.85  # of the room for temporaries, since pieces need scratch space too
+_CLOSER = 0.96
+_PROGRESS = 0.9  # of the temporaries, for a further round to be worth its time
+_NEAR = (0.6, 1.4)  # within these shares of the budget, only XLA can say whether an estimate fits
+_RECOMPUTED = "makes activations anew for the backward pass"
+
+
+@dataclass(frozen=True)
+class Version:
+    """A program with the call's results."""
+
+    jaxpr: Any
+    need: Need
+    work: float = 1.0  # against the call as written
+    changes: tuple[str, ...] = ()
+
+    @property
+    def description(self) -> str:
+        splits = [change for change in self.changes if change != _RECOMPUTED]
+        more = ["more"] * (len(splits) > 2)
+        parts = [f"splits {'; '.join(splits[:2] + more)}"] * bool(splits) + [_RECOMPUTED] * (
+            _RECOMPUTED in self.changes
+        )
+        return ", and ".join(parts) or "runs as written"
+
+    @property
+    def cost(self) -> str:
+        if self.work < 1.03:
+            return "about the same time"
+        return f"about {self.work - 1:.0%} more time" if self.work < 2 else f"about {self.work:.1f} times the time"
+
+    @property
+    def obstacle(self) -> Op | None:
+        """The operation at its peak."""
+        books = self.need.account
+        return books.moments[min(int(books.curve().argmax()), len(books.moments) - 1)][-1] if books.moments else None
+
+
+def as_written(call: Call, on_gpu: bool) -> Version:
+    return Version(call.jaxpr, Need(account(call.program, call.donated), on_gpu))
+
+
+def search(call: Call, plain: Version, budget: int, asks_xla: bool) -> Version:
+    """The quickest version that needs at most `budget`, or else the smallest that it finds."""
+
+    def confirmed(version: Version) -> Version:
+        if version.need.is_confirmed or not asks_xla or call.lowering.replicas:
+            return version
+        plan = attempt(lambda: call.ask_xla(version.need.account.program, version.need.on_gpu).result())
+        return replace(version, need=version.need.confirmed(plan)) if plan else version
+
+    if budget * _NEAR[0] < plain.need.total() < budget * _NEAR[1] * 1.5:
+        plain = confirmed(plain)
+    if plain.need.total() <= budget:
+        return plain
+    fixed, best = plain.need.account.fixed(), plain
+    room = (budget - fixed) * _FIRST_AIM
+    with hooks.with_state(is_ours=True):
+        for _ in range(_MOST_AIMS):
+            version, reached = _within(call, plain, Goal(fixed + max(room, 0), call.donated, plain.need.on_gpu))
+            if version.changes and (version.need.total() < budget * _NEAR[1] or not reached):
+                version = confirmed(version)
+            best = min(best, version, key=lambda own: own.need.total())
+            if best.need.total() <= budget or not reached or budget <= fixed:
+                break
+            used = min(version.need.account.peak - fixed, room)
+            room = used * (budget - fixed) / max(version.need.total() - fixed, 1) * _CLOSER
+    return best
+
+
+def _within(call: Call, plain: Version, goal: Goal) -> tuple[Version, bool]:
+    """Also says whether the account has reached the goal."""
+    version, books = plain, plain.need.account
+    for _ in range(_MOST_ROUNDS):
+        found = _least_work(books.program, goal)
+        is_enough = found.peak <= goal.peak
+        if not is_enough and found.peak - found.fixed() > (books.peak - books.fixed()) * _PROGRESS:
+            break
+        ops = list(found.program.every_op())
+        changes = [op.estimate.change for op in ops if op.estimate and op.estimate.change]
+        changes += [_RECOMPUTED] * any(op.again for op in ops)
+        work, jaxpr = version.work * found.work / max(books.work, 1), call.staged(found.program)
+        books = goal.account(program := call.read(jaxpr))
+        is_one_gpu = goal.on_gpu and not any(call.lowering.shardings)
+        if is_one_gpu and (faster := with_grouped_gradients_split(program)) is not program:
+            books = goal.account(call.read(jaxpr := call.staged(faster)))
+        version = Version(jaxpr, Need(books, goal.on_gpu), work, tuple(dict.fromkeys([*version.changes, *changes])))
+        if is_enough:
+            return version, True
+    return version, False
+
+
+def _least_work(program: Program, goal: Goal) -> Account:
+    tried = [goal.account(program)]
+
+    def best(accounts: list[Account]) -> Account:
+        return min(accounts, key=lambda books: (max(books.peak, goal.peak), books.work))
+
+    def add(rewrite: Rewrite, start: Account) -> Account:
+        work = min((books.work for books in tried if books.peak <= goal.peak), default=goal.work)
+        found = list(rewrite(start.program, replace(goal, work=work))) if start.peak > goal.peak else []
+        tried.extend(found)
+        return best([start, *found])
+
+    lean = add(recompute, tried[0])
+    add(split, tried[0])
+    inside = add(_in_bodies, lean)
+    if best(tried).peak > goal.peak and inside is not tried[0]:
+        add(split, inside)
+    return best(tried)
+
+
+def _in_bodies(program: Program, goal: Goal) -> list[Account]:
+    """Rewrites each loop, branch and `shard_map` by itself, within what the rest leaves it."""
+    books, ops = goal.account(program), list(program.ops)
+    levels = list(zip(books.moments, books.curve(), strict=False))
+    beside = {moment[0]: level for moment, level in levels if len(moment) == 1}
+    too_high = {moment[0] for moment, level in levels if len(moment) > 1 and level > goal.peak}
+    for at, op in enumerate(ops):
+        if op in too_high and can_rebuild(op):
+            goals = (Goal(goal.peak - beside[op] + account(body).fixed(), (), goal.on_gpu) for body in op.bodies)
+            bodies = [_least_work(body, own).program for body, own in zip(op.bodies, goals, strict=True)]
+            ops[at] = op if bodies == op.bodies else replace(op, bodies=bodies, rebuilt=True)
+    return [] if ops == program.ops else [goal.account(program.with_ops(ops))]

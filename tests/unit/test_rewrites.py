@@ -1,0 +1,244 @@
+"""Splitting and recomputing give the results of the program as written, in less memory."""
+
+import random
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from support import programs
+from support.programs import call_of, conv, evaluate, filters, mlp, net, normal, pool, rewritten
+
+from convmagic.steps import hooks
+from convmagic.steps.axes import Part, split_of
+from convmagic.steps.program import Program
+from convmagic.steps.rewrites.pieces import Loop
+
+pytestmark = pytest.mark.skipif(not hooks.can_fit(), reason="this JAX only has its calls checked")
+DENSE = [normal(4, 64, scale=0.5), normal(64, 64, scale=0.1), normal(64, 3, scale=0.1)]
+
+
+@pytest.mark.parametrize("name", programs.OVER_A_BATCH)
+def test_a_batch_of_a_prime_size_is_split(name):
+    version = rewritten(programs.OVER_A_BATCH[name], filters(4), normal(37, 8, 8, 2), share=0.25)
+    assert "splits" in version.description
+
+
+@pytest.mark.parametrize("gradient", [False, True], ids=["inference", "gradient"])
+@pytest.mark.parametrize("name", programs.OVER_AN_IMAGE)
+def test_one_image_is_tiled(name, gradient):
+    def forward(ws, x):
+        return programs.OVER_AN_IMAGE[name](ws, x)[..., :1]
+
+    step = jax.grad(lambda ws, x: (forward(ws, x) ** 2).mean(), (0, 1)) if gradient else forward
+    assert "tiles" in rewritten(step, filters(3), normal(1, 202, 6, 2), share=0.35).description
+
+
+@pytest.mark.parametrize("shape", [(1, 514, 2), (1, 4, 126, 4, 2)], ids=["1-D", "3-D"])
+@pytest.mark.parametrize("name", ["strided", "unet"])
+def test_tiles_in_other_dimensions(name, shape):
+    step = jax.grad(lambda ws, x: (programs.OVER_AN_IMAGE[name](ws, x) ** 2).mean())
+    rewritten(step, filters(3, rank=len(shape) - 2), normal(*shape), share=0.4)
+
+
+def _attention(w, x):
+    q = x @ w
+    scores = jnp.where(jnp.tri(len(x), dtype=bool), q @ q.T, -1e9)
+    return ((jax.nn.softmax(scores) @ x) ** 2).mean()
+
+
+def _vocabulary(table, tokens):
+    logits = jnp.tanh(table[tokens[:-1]]) @ table.T
+    return -jnp.take_along_axis(jax.nn.log_softmax(logits), tokens[1:, None], 1).mean()
+
+
+def _chain(key):
+    def move(x, key):
+        return x + 0.1 * jnp.tanh(mlp(DENSE, x + jax.random.normal(key, x.shape))).sum(1, keepdims=True), None
+
+    return lax.scan(move, jnp.zeros((8, 4)), jax.random.split(key, 3))[0].sum()
+
+
+OTHER_AXES = {
+    "attention": lambda: (jax.grad(_attention), normal(8, 8, scale=0.3), normal(301, 8)),
+    "vocabulary": lambda: (jax.grad(_vocabulary), normal(500, 4), jnp.arange(212) * 7 % 500),
+    "pairs": lambda: (jax.grad(lambda x: jnp.exp(-((x[:, None] - x[None]) ** 2).sum(-1)).sum()), normal(211, 3)),
+    "jacobian": lambda: (jax.jacfwd(lambda x: mlp(DENSE, x).sum(0)), normal(53, 4)),
+    "hessians": lambda: (jax.vmap(jax.hessian(lambda x: mlp(DENSE, x).sum())), normal(101, 4)),
+    "ensemble": lambda: (
+        jax.vmap(lambda w: net([w, w, w], normal(1, 8, 8, 4)).mean()),
+        normal(29, 3, 3, 4, 4, scale=0.2),
+    ),
+    "chains": lambda: (jax.vmap(_chain), jax.random.split(jax.random.key(0), 67)),
+}
+
+
+@pytest.mark.parametrize("name", OTHER_AXES)
+def test_whichever_axis_fills_the_memory_is_split(name):
+    assert "splits" in rewritten(*OTHER_AXES[name]()).description
+
+
+def test_a_long_loop_keeps_about_the_square_root_of_its_steps():
+    def simulate(w, x):
+        return lax.scan(lambda x, _: (x + 0.01 * jnp.tanh(conv(x, w)), None), x, length=1003)[0].var()
+
+    version = rewritten(jax.grad(simulate), normal(3, 3, 2, 2), normal(1, 6, 6, 2), share=0.04)
+    assert version.work < 2
+
+
+def test_callbacks_happen_once_and_in_order():
+    heard = []
+
+    def loss(ws, x):
+        for n, w in enumerate(ws):
+            x = jnp.tanh(conv(x, w))
+            jax.debug.callback(lambda mean, n=n: heard.append((n, round(float(mean), 5))), x.mean(), ordered=True)
+        return (x**2).mean()
+
+    assert rewritten(jax.grad(loss), filters(3), normal(16, 8, 8, 2)).changes
+    jax.effects_barrier()
+    assert [n for n, _ in heard] == [0, 1, 2] * 2
+    assert heard[:3] == heard[3:]
+
+
+def test_16_bit_values_are_summed_in_float32():
+    w, x = jnp.ones((1, 16), "bfloat16"), jnp.ones((8192, 1), "bfloat16")
+    step = jax.grad(lambda w, x: jnp.sin(jnp.sin(x @ w) @ jnp.eye(16, dtype="bfloat16")).astype("float32").sum())
+    rewritten(step, w, x, share=0.002, must_fit=False, tolerance=0.01)
+
+
+def test_a_diffrax_solve_with_a_conv_shrinks():
+    diffrax = pytest.importorskip("diffrax")
+
+    def loss(ws, x):
+        term = diffrax.ODETerm(lambda t, y, ws: net(ws, y))
+        return (diffrax.diffeqsolve(term, diffrax.Euler(), 0, 1, 0.25, x, ws, max_steps=4).ys ** 2).mean()
+
+    rewritten(jax.grad(loss), [normal(3, 3, 2, 24, scale=0.2), normal(3, 3, 24, 2, scale=0.1)], normal(24, 6, 6, 2), share=0.5)
+
+
+# Each rule by itself
+
+X, ROWS = normal(7, 9, 5), jnp.arange(7) * 3 % 7
+RULES = {
+    "elementwise": lambda x: jnp.where(x > 0, x * x[:1], x[:, :, :1]).astype("int32") % 3,
+    "reductions": lambda x: [f(x, axis) for f in (jnp.sum, jnp.max, jnp.min, jnp.prod, jnp.argmax) for axis in (0, 2)],
+    "logic": lambda x: ((x > 1).any(0), (x > -2).all(1)),
+    "cumulative": lambda x: (lax.cumsum(x, 1), lax.cummax(x, 2, reverse=True)),
+    "sort": lambda x: (jnp.sort(x, 1), lax.top_k(x, 2)),
+    "shapes": lambda x: (
+        x.transpose(2, 0, 1),
+        x[:, None].squeeze(1),
+        x[:, ::-1],
+        jnp.stack([x, x], 1),
+        jnp.split(x, 3, 1),
+    ),
+    "reshape": lambda x: (x.reshape(63, 5), x.reshape(7, 45), jnp.tile(x, (1, 2, 1))),
+    "slices": lambda x: (
+        x[1:, 1:8, ::2],
+        jnp.pad(x, ((1, 0), (2, 1), (0, 0))),
+        lax.dynamic_slice(x, (0, 2, 0), (7, 3, 5)),
+    ),
+    "interior padding": lambda x: lax.pad(x, 2.0, [(0, 0, 0), (1, -1, 1), (0, 0, 0)]),
+    "products": lambda x: (jnp.einsum("abc,adc->abd", x, x), jnp.einsum("abc,abd->cd", x, x)),
+    "gather": lambda x: (x[ROWS], x[:, ROWS], jnp.take_along_axis(x, jnp.argsort(x, 1), 1)),
+    "scatter": lambda x: (x[0].at[ROWS].add(x[:, 0]), x.at[:, 2].set(1.0), x.at[:, ROWS[:2]].max(x[:, :2])),
+    "iota": lambda x: [lax.broadcasted_iota("int32", x.shape, dim) for dim in (0, 2)],
+    "random": lambda x: [jax.random.bits(programs.KEY, x.shape, dtype) for dtype in ("uint8", "uint16", "uint32")],
+    "keys": lambda x: jax.vmap(lambda key: jax.random.normal(jax.random.split(key)[1], (3,)))(
+        jax.random.split(programs.KEY, 7)
+    ),
+    "fft": lambda x: jnp.fft.fft(x),
+    "matrices": lambda x: (
+        jnp.linalg.inv(x[:, :5] + 4 * jnp.eye(5)),
+        jnp.linalg.svd(x, compute_uv=False),
+        jnp.linalg.qr(x),
+    ),
+    "conv": lambda x: jax.grad(lambda x, w: conv(x, w, 2).var(), (0, 1))(x, normal(3, 5, 4)),
+    "grouped conv": lambda x: jax.grad(lambda x, w: conv(x, w, feature_group_count=5).var(), (0, 1))(
+        x, normal(3, 1, 10)
+    ),
+    "pooling": lambda x: jax.grad(lambda x: (pool(x, size=3, padding="SAME") * pool(x, lax.add, 3, 2, "SAME")).sum())(
+        x
+    ),
+}
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_each_rule_against_the_unsplit_operation(name):
+    from convmagic.steps.running import bind, run
+
+    call, checked = call_of(RULES[name], X), []
+
+    def both(op, operands):
+        results = bind(op, operands)
+        for port, value in enumerate(op.ports):
+            for dim in range(len(value.shape)):
+                if (split := split_of(op, port, Part(dim))) and (
+                    key := (op, tuple(p and p[:2] for p in split.parts))
+                ) not in seen:
+                    seen.add(key)
+                    parts = [(v, p) for v, p in zip(op.ports, split.parts, strict=True) if p]
+                    length = max(p.length(v) / p.scale for v, p in parts)
+                    size = 2 * int(np.lcm.reduce([split.unit.denominator, *(p.scale.denominator for _, p in parts)]))
+                    loop = Loop([op], {op: split}, set(), op.outputs)
+                    given = dict(zip(op.inputs, operands, strict=True))
+                    pieces = loop.run(size, -int(-length // size), None, *(given[v] for v in loop.operands))
+                    checked.append((pieces, results))
+        return results
+
+    def everything(x):
+        run(Program(call.program.inputs, call.program.ops, []), x, apply=both)
+        return [x for pair in checked for x in pair[0]], [x for pair in checked for x in pair[1]]
+
+    seen = set()
+    results = evaluate(jax.make_jaxpr(everything)(X), [X])
+    assert checked
+    programs.assert_same(results[: len(results) // 2], results[len(results) // 2 :])
+
+
+# Random programs
+
+
+def _layers(rng):
+    w = normal(3, 3, 4, 4, seed=rng.randrange(99), scale=0.2)
+    axis, key = rng.randrange(3), jax.random.key(rng.randrange(99))
+    return [
+        lambda x, s: jnp.tanh(conv(x, w * s)),
+        lambda x, s: jnp.tanh(conv(x, w * s, rhs_dilation=(2, 1))) + x,
+        lambda x, s: jnp.sin(x @ (w[0, 0] * s)),
+        lambda x, s: jax.image.resize(pool(x * s, lax.add, 3, 2, "SAME"), x.shape, "nearest"),
+        lambda x, s: pool(jnp.sin(x * s), size=3, stride=1, padding="SAME"),
+        lambda x, s: (x - x.mean(axis, keepdims=True)) * s,
+        lambda x, s: jax.nn.softmax(x * s, axis),
+        lambda x, s: x * jax.random.bernoulli(key, 0.8, x.shape),
+        lambda x, s: jnp.sort(x * s, axis),
+        lambda x, s: jnp.cumsum(x, axis) / x.shape[axis],
+        lambda x, s: jnp.roll(x, 1, axis) + x * s,
+        lambda x, s: jnp.take(x, jax.random.permutation(key, x.shape[axis]), axis),
+        lambda x, s: x.swapaxes(0, 1).reshape(x.shape) * s,
+        lambda x, s: jnp.tanh(x.reshape(-1, 4) @ (w[1, 1] * s)).reshape(x.shape),
+        lambda x, s: x + jnp.arange(len(x))[:, None, None, None] * 0.01 * s,
+        lambda x, s: jnp.pad(x, ((0, 0), (1, 1), (0, 0), (0, 0)), constant_values=0.5)[:, 2:] * s,
+        lambda x, s: lax.scan(lambda x, _: (jnp.tanh(conv(x, w * s)), None), x, length=2)[0],
+        lambda x, s: lax.cond(s > 0, lambda: jnp.cos(x * s), lambda: x),
+        lambda x, s: jax.checkpoint(lambda x: jnp.tanh(conv(x, w * s)))(x),
+    ]
+
+
+@pytest.mark.parametrize("seed", [*range(8), *(pytest.param(seed, marks=pytest.mark.soak) for seed in range(8, 60))])
+def test_random_programs_keep_their_results(seed):
+    rng = random.Random(seed)
+    layers = [rng.choice(_layers(rng)) for _ in range(rng.randint(2, 6))]
+
+    def loss(scales, x):
+        for layer, scale in zip(layers, scales, strict=True):
+            x = layer(x, scale)
+        return (x**2).mean() + x[..., 0].max(), x[..., 0].sum(2)
+
+    step = rng.choice([loss, jax.grad(loss, has_aux=True), jax.value_and_grad(loss, (0, 1), has_aux=True)])
+    x = normal(*rng.choice([(13, 6, 5), (16, 16, 4), (1, 67, 6), (2, 5, 48)]), 4, seed=seed)
+    rewritten(
+        step, [jnp.float32(1)] * len(layers), x, share=rng.choice([0.1, 0.3, 0.6]), must_fit=False, tolerance=3e-4
+    )
