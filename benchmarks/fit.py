@@ -66,7 +66,9 @@ def measure(name, mode):
         given = data(case.small)
         with jax.default_matmul_precision("highest"):
             whole = jax.jit(function)(params, given)
-            results = {"error": convmagic.fit(jax.jit(function), budget)(params, given)}
+            fitted = convmagic.fit(step := jax.jit(function), budget)
+            assert fitted.lower(params, given).as_text() != step.lower(params, given).as_text()
+            results = {"error": fitted(params, given)}
             if name in OVER_A_BATCH:
                 parts = jax.tree.map(lambda x: x.reshape(4, -1, *x.shape[1:]), given)
                 each = jax.jit(lambda params, parts: jax.lax.map(lambda part: function(params, part), parts))(

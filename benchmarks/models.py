@@ -206,7 +206,7 @@ class Language(nn.Module):
 
 
 def language_loss(params, tokens):
-    real = tokens[:, 1:] > tokens[:, :1]  # so that the examples differ in their number of real tokens
+    real = tokens[:, 1:] >= tokens[:, :1]  # so that the examples differ in their number of real tokens
     return (cross_entropy(Language().apply(params, tokens[:, :-1]), tokens[:, 1:]) * real).sum() / real.sum()
 
 

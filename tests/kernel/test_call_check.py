@@ -253,7 +253,7 @@ def test_equinox(kernel):
         "import equinox as eqx\nkey = jax.random.PRNGKey(0)\n"
         "net = eqx.nn.Sequential([eqx.nn.Conv2d(3, 8, 3, key=key), eqx.nn.Lambda(jnp.tanh),"
         " eqx.nn.Conv2d(8, 8, 3, key=key)])\n"
-        "@eqx.filter_jit\n@eqx.filter_grad\ndef gradient(net, xs): return jax.vmap(net)(xs).mean()"
+        "@eqx.filter_jit\n@eqx.filter_grad\ndef gradient(net, xs): return jax.vmap(net)(xs).var()"
     )
     report = check(kernel, "gradient(net, S((8, 3, 32, 32), 'f4'))")
     assert {conv["layer"] for conv in report["convs"]} == {"net.layers[0]", "net.layers[2]"}

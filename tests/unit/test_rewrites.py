@@ -115,7 +115,9 @@ def test_a_diffrax_solve_with_a_conv_shrinks():
         term = diffrax.ODETerm(lambda t, y, ws: net(ws, y))
         return (diffrax.diffeqsolve(term, diffrax.Euler(), 0, 1, 0.25, x, ws, max_steps=4).ys ** 2).mean()
 
-    rewritten(jax.grad(loss), [normal(3, 3, 2, 24, scale=0.2), normal(3, 3, 24, 2, scale=0.1)], normal(24, 6, 6, 2), share=0.5)
+    rewritten(
+        jax.grad(loss), [normal(3, 3, 2, 24, scale=0.2), normal(3, 3, 24, 2, scale=0.1)], normal(24, 6, 6, 2), share=0.5
+    )
 
 
 # Each rule by itself

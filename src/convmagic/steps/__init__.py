@@ -1,7 +1,5 @@
 """The compiler: reads a jitted call's program, works out its memory, and rewrites it to need less."""
 
-TYPED_FILE = "<%convcheck>"  # of the code in a typed call
-
 
 class CallError(ValueError):
     """The call cannot be checked as it was typed. The message is one line for the user."""

@@ -20,6 +20,7 @@ from convmagic.steps.running import bind, control, params_for, run, stage
 MOST = 2**20
 _OWN_CHECK = 0.97  # of the room. XLA's plans wobble with the size, and a suggestion has to pass its own check.
 _FEATURES = 1e-4  # for an axis that only the second operand of a product has, which is most often the weights
+_LATER, _LOOPED_OVER = 0.8, 0.5  # for each dimension before it, and for one whose positions a scan takes in turn
 _KEEPS_DIMENSIONS = ("concatenate", "pad", "slice", "split", "tile")  # even one that it cuts or joins
 _MOVES_DIMENSIONS = (CONV, DOT, "broadcast_in_dim", "dynamic_slice", "gather", "reduce_sum", "scatter", "transpose")
 
@@ -104,14 +105,17 @@ def find(call: Call) -> Axis | None:
     """Of the inputs' axes that no forward product sums over or slides along, the one that is in most bytes."""
     follower, best, most = _Follower(call.program), None, 0.0
     seen: set[tuple[Value, int]] = set()
+    inputs = set(call.program.inputs)
     for dim in range(3):
         for value in sorted(call.program.inputs, key=lambda value: -value.bytes):
             if dim < len(value.shape) and (value, dim) not in seen and not _is_key(value, dim):
                 runs, likeness = follower.follow([(value, dim)])
                 seen.update(own[:2] for own in runs if value.shape[dim] > 1)
-                reach = likeness * sum(own.bytes for own in {own.value for own in runs} - set(call.program.inputs))
-                if reach > most:
-                    best, most = (value, dim, runs), reach
+                reach = likeness * sum(own.bytes for own in {own.value for own in runs} - inputs)
+                given = (own for own in runs if own.value in inputs)
+                first = max(given, key=lambda own: (own.value.bytes, -own.dim))
+                if (reach := reach * _LATER**first.dim) > most:
+                    best, most = (first.value, first.dim, runs), reach
     if best is None:
         return None
     value, dim, runs = best
@@ -188,6 +192,7 @@ class _Follower:
         seen, kinds, only_forwards = {own[:2] for own in queue}, {1.0}, queue[0].count == 1
         for own in queue:
             found = [own._replace(value=twin, dim=own.dim + shift) for twin, shift in self._twins[own.value]]
+            kinds.update(_LOOPED_OVER for other in found if other.dim < 0)
             for op, port in self._touching[own.value]:
                 if not (only_forwards and port >= len(op.inputs)):
                     found += (
@@ -215,7 +220,8 @@ class _Follower:
         elif not op.name.startswith(_MOVES_DIMENSIONS):
             size = own.value.shape[own.dim]
             for other in (other for other in op.ports if len(other.shape) == len(own.value.shape)):
-                if other.shape[own.dim] == size or (op.name in _KEEPS_DIMENSIONS and other.shape[own.dim] > 1):
+                few, many = sorted((other.shape[own.dim], size))  # a few rows of a data set do not grow with it
+                if few == many or (op.name in _KEEPS_DIMENSIONS and many <= few * 16 and few > 1):
                     yield own._replace(value=other, count=max(own.count * other.shape[own.dim] // size, 1))
 
 

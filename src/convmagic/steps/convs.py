@@ -35,7 +35,9 @@ def find_convs(call: Call, is_jitted: bool = True) -> list[Conv]:
         if conv.layer and "eqx." not in conv.layer:
             return conv.layer
         keys = ((key, conv.tensor("filter").shape) for key in (op.inputs[0], conv.tensor("input").shape))
-        names = next(filter(None, map(by_input.get, keys)), set()) if conv.kind == "backward-filter" else {layers.get(op)}
+        names = (
+            next(filter(None, map(by_input.get, keys)), set()) if conv.kind == "backward-filter" else {layers.get(op)}
+        )
         return (next(iter(names)) if len(names) == 1 else None) or conv.layer
 
     return [replace(conv, layer=layer(op, conv)) for (op, _), conv in zip(found, convs, strict=True)]

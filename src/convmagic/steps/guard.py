@@ -15,7 +15,6 @@ from typing import Any
 
 from convmagic.model.convs import Place
 from convmagic.probes import jax_private
-from convmagic.steps import TYPED_FILE
 
 _COMPUTING = frozenset(
     """abc builtins chex collections contextlib convmagic copy dataclasses diffrax einops enum equinox flax functools
@@ -59,6 +58,8 @@ def guarded(placeholders: bool) -> Iterator[None]:
                     stop(frame, "change a variable or an object")
             elif placeholders and frame.f_code.co_name in _KERAS_LOOPS and "keras" in frame.f_code.co_filename:
                 stop(frame, "start a Keras loop")
+            elif placeholders and "nnx/transforms" in frame.f_code.co_filename and _has_a_real_model(frame):
+                stop(frame, "change a model")
             elif caller is entry or (caller and _is_users(caller.f_code.co_filename)):
                 judge(frame, str(frame.f_globals.get("__name__")), frame.f_code.co_name, None)
         elif event == "c_call":
@@ -113,12 +114,25 @@ def in_a_generator(frames: list[FrameType]) -> bool:
 
 @functools.lru_cache(4096)
 def _is_users(file: str) -> bool:
-    return Place(file, 0).is_users or file == TYPED_FILE
+    """With the code of a typed call, and that which a dataclass generates."""
+    return Place(file, 0).is_users or (file.startswith("<") and not file.startswith("<frozen"))
 
 
 def _library_of(kind: type) -> str:
     """A user's own class may have the method from its base."""
     return next((base.__module__ for base in kind.__mro__ if base.__module__ != "__main__"), "builtins")
+
+
+def _has_a_real_model(frame: FrameType) -> bool:
+    """NNX's transformations take a model apart to update it, and would fail before it was whole again."""
+    given = frame.f_locals.get("args"), frame.f_locals.get("kwargs")
+    models = sys.modules["jax"].tree.leaves(given, lambda value: hasattr(type(value), "_check_valid_context"))
+    try:
+        for model in (model for model in models if hasattr(type(model), "_check_valid_context")):
+            model._check_valid_context(str)
+    except Exception:
+        return True
+    return False
 
 
 def _own_variables(code: CodeType) -> tuple[str, ...]:

@@ -163,7 +163,9 @@ def defined_at(closed: Any) -> str:
 
 
 def is_jaxs_own(closed: Any) -> bool:
-    return bool(re.search(r"[/\\]jax[/\\]_src[/\\](?:numpy|lax|nn|random|dispatch|scipy|image|ops|prng)", defined_at(closed)))
+    return bool(
+        re.search(r"[/\\]jax[/\\]_src[/\\](?:numpy|lax|nn|random|dispatch|scipy|image|ops|prng)", defined_at(closed))
+    )
 
 
 def read(closed: Any, size_of: SizeOf = whole_bytes, shardings: Sequence[Any] = ()) -> Program:

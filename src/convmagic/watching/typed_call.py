@@ -4,8 +4,9 @@ import ast
 import traceback
 from typing import Any
 
-from convmagic.steps import TYPED_FILE, CallError
+from convmagic.steps import CallError
 
+_FILE = "<%convcheck>"
 _EXAMPLE = "type a call, such as %convcheck train_step(state, batch)"
 
 
@@ -31,7 +32,7 @@ def _is_method_of_result(node: ast.Call) -> bool:
 
 def evaluate(node: ast.Call, namespace: dict[str, Any]) -> tuple[Any, dict[str, Any], dict[str, Any]]:
     def value(part: ast.expr) -> Any:
-        return eval(compile(ast.Expression(part), TYPED_FILE, "eval"), namespace)
+        return eval(compile(ast.Expression(part), _FILE, "eval"), namespace)
 
     function = value(node.func)
     args: dict[str, Any] = {}
@@ -58,7 +59,7 @@ def advise(error: Exception) -> None:
     message = str(error).strip().partition("\n")[0][:240]
     if isinstance(error, CallError):
         return
-    if isinstance(error, NameError) and frame.f_code.co_filename == TYPED_FILE:
+    if isinstance(error, NameError) and frame.f_code.co_filename == _FILE:
         raise CallError(f"{message}; run the cell that defines it first") from None
     if "out of memory" in message.lower():
         remark = "If its arrays do not fit, pass jax.ShapeDtypeStruct(shape, dtype) for the large ones."

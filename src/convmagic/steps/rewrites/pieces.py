@@ -67,6 +67,9 @@ class Loop:
     margins: dict[Op, Margin] = field(default_factory=dict)  # over which each operation's results are computed
 
     def __post_init__(self) -> None:
+        if not self.has_windows:
+            self.margins = dict.fromkeys(self.ops, Margin())
+            return
         wanted = dict.fromkeys(self.results, Margin())
         for op in reversed(self.ops):
             split, margin = self.splits[op], None
@@ -79,6 +82,10 @@ class Loop:
             for at, needed in enumerate(operand_margins(op, split, self.margins[op])):
                 if (op, at) in self.flows:
                     wanted[op.inputs[at]] = needed | wanted.get(op.inputs[at], needed)
+
+    @cached_property
+    def has_windows(self) -> bool:
+        return any(self.splits[op].window for op in self.ops)
 
     @cached_property
     def operands(self) -> list[Value]:
@@ -150,7 +157,7 @@ class Loop:
             return jnp.full_like(zeros, _identity(reduction, dtype)) if reduction not in (None, SAME, "sum") else zeros
 
         def step(totals: list[Any], index: Any) -> tuple[list[Any], None]:
-            piece = _Piece(index, size, count, sharded, any(self.splits[op].window for op in self.ops))
+            piece = _Piece(index, size, count, sharded, self.has_windows)
             known = piece.compute(self, whole)
             for at, value in enumerate(self.results):
                 op, part, reduction = self.makers[value]

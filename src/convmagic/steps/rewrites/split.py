@@ -26,9 +26,11 @@ from convmagic.steps.rewrites.resizes import with_resizes_as_windows
 _ALIGNED = 8
 _GOOD_ENOUGH = 1.1  # of the program's own work
 _LAUNCH = 5e8  # float operations in the time that a GPU takes to start a kernel
-_ROOM_FOR_PIECES = 0.35  # of a loop's room. The rest may go to values that are kept whole.
+_ROOM_FOR_PIECES = (0.3, 0.17, 0.08)  # of a loop's room. The rest may go to values that are kept whole.
+_MANY_PASSES = 24
 _WORTH_KEEPING = 0.002  # of the program's own work
 _LEAST_WORK_A_LOOP = 0.03  # likewise
+_NOT_TINY = 0.1  # of a large value. A deep net has so many values of that size that they cannot all stay whole.
 _NO_GAIN = 0.05  # of what else is alive. Where the goal is out of reach, smaller pieces than that only cost time.
 _LARGEST_GROUPED = 2**26  # numbers in an operand of a grouped conv's filter gradient. Beyond, cuDNN can be 100× slower.
 
@@ -54,7 +56,9 @@ class _Region:
 
     def size_up_to(self, most: float) -> int:
         """A GPU's matrix units want multiples of 8, and pieces that divide the length need no masks."""
-        grain = math.lcm(self.grain, _ALIGNED) if min(most, self.length / 2) >= 4 * _ALIGNED * self.grain else self.grain
+        grain = (
+            math.lcm(self.grain, _ALIGNED) if min(most, self.length / 2) >= 4 * _ALIGNED * self.grain else self.grain
+        )
         units, steps = math.ceil(self.length / grain), max(int(min(most, self.length) / grain), 1)
         count = max(math.ceil(units / steps), 2)
         count = next((n for n in range(count, int(count * 1.3) + 1) if self.length % (n * grain) == 0), count)
@@ -85,18 +89,21 @@ class _Pass:
 def split(program: Program, goal: Goal) -> Iterator[Account]:
     work = goal.account(program).work
     for version in _versions(program):
-        plans = []
+        plans: list[tuple[Account, _Plan]] = []
         for regions in _choices(version, goal):
             plan = _Plan(version, regions, goal)
-            if work * (1 + _LEAST_WORK_A_LOOP * (plan.most_passes - 2)) < goal.work:
+            fewest = min((own.most_passes for books, own in plans if books.peak <= goal.peak), default=math.inf)
+            is_no_better = plan.most_passes >= max(fewest, _MANY_PASSES)
+            if work * (1 + _LEAST_WORK_A_LOOP * (plan.most_passes - 2)) < goal.work and not is_no_better:
                 plans.append((result := plan.account(), plan))
                 yield result
                 if result.peak <= goal.peak and result.work <= work * _GOOD_ENOUGH:
                     return
         if plans:
             _, plan = min(plans, key=lambda pair: (max(pair[0].peak, goal.peak), pair[0].work))
-            if plan.most_passes > 1 and plan.keep_values(work * _WORTH_KEEPING):
-                yield plan.account()
+            for share in _ROOM_FOR_PIECES if plan.most_passes > 1 else ():
+                if plan.keep_values(work * _WORTH_KEEPING, share):
+                    yield plan.account()
 
 
 def with_grouped_gradients_split(program: Program) -> Program:
@@ -144,7 +151,7 @@ def _choices(program: Program, goal: Goal) -> Iterator[list[_Region]]:
         [],
     )
     for is_local, dim in itertools.product((False, True), range(len(first.shape))):
-        large = first.bytes / 4 if is_local else min(largest / 8, goal.peak / 50)
+        large = min(first.bytes / 4, goal.peak / 8) if is_local else min(largest / 8, goal.peak / 50)
         regions = list(_regions(axes, [first, *values], dim, large, is_local)) if first.shape[dim] > 1 else []
         if regions and (splits := [region.splits for region in regions]) not in seen:
             seen.append(splits)
@@ -156,8 +163,8 @@ def _regions(axes: Axes, values: list[Value], dim: int, large: float, is_local: 
     taken: set[Op] = set()
     tried: set[Value] = set()
 
-    def is_large(op: Op) -> bool:
-        return any(value.bytes >= large for value in op.ports)
+    def is_large(op: Op, share: float = 1) -> bool:
+        return any(value.bytes >= large * share for value in op.ports)
 
     def allowed(op: Op) -> bool:
         return op not in taken and not (is_local and (op.name in (CONV, DOT) or op.bodies) and not is_large(op))
@@ -178,7 +185,7 @@ def _regions(axes: Axes, values: list[Value], dim: int, large: float, is_local: 
         chosen = max(spreads, key=lambda own: reach(spreads[own]), default=0)
         reached = spreads.get(chosen, {})
         tried.update(other for op in reached for other in op.outputs)
-        if splits := _between_large_ones(axes, reached, is_large):
+        if splits := _between_large_ones(axes, reached, partial(is_large, share=1 if is_local else _NOT_TINY)):
             taken.update(splits)
             region = _Region(splits, value, chosen, _sharding(reached))
             if region.length > region.grain:
@@ -387,9 +394,10 @@ class _Plan:
 
     # Trading memory for time
 
-    def keep_values(self, worth: float) -> bool:
+    def keep_values(self, worth: float, share: float) -> bool:
         """Again and again, keeps whole the value that saves most work for its bytes and passes. Returns if any did."""
-        room = np.array([(self._goal.peak - beside) * (1 - _ROOM_FOR_PIECES) for beside in self._beside])
+        self._kept, self._known = {}, {}
+        room = np.array([(self._goal.peak - beside) * (1 - share) for beside in self._beside])
         savings: dict[int, tuple[list[Op], dict[Value, float]]] = {}
         for _ in range(4 * len(self._passes)):
             contents, left = self._contents(), room.copy()
@@ -419,7 +427,7 @@ class _Plan:
             total = self._work[op] + sum(upstream[value] / readers[value] for value in values)
             for value in op.outputs:
                 upstream[value] = total / len(op.outputs)
-        return {value: upstream[value] for value in readers if value in self._stored}
+        return {value: upstream[value] for value, count in readers.items() if value in self._stored or count > 1}
 
     # The program
 
@@ -487,7 +495,7 @@ class _Body:
 
         def share(value: Value, part: Part | None, margin: tuple[Fraction, Fraction]) -> tuple[float, float]:
             each = float(part.scale) / part.length(value) if part else 0
-            return (each, each * float(sum(margin))) if part else (0, 1)
+            return (each, each * (float(margin[0]) + float(margin[1]))) if part else (0, 1)
 
         for op in loop.ops:
             own, margin, inputs = loop.splits[op], loop.margins[op], list(op.inputs)
