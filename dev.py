@@ -27,7 +27,7 @@ def kernel_tests(*names: str) -> list[str]:
 
 
 def marked(marks: str) -> list[str]:
-    return ["--ignore=tests/gpu", "-m", f"({marks}) and not soak"]
+    return ["--ignore=tests/gpu", "-m", marks]
 
 
 # An older stack runs the tests that depend on a version which no stack above it has.
@@ -43,7 +43,9 @@ STACKS = {
     ),
     "oldest": Stack("3.10", "test-batch,test-kernel,test-models", marked("each_jax or each_ipykernel or each_python")),
     "subshells": Stack(
-        "3.11", "test-browser,test-kernel", ["tests/browser", "-k", "cured or a_click_during or one_click", "-n0"]
+        "3.11",
+        "test-browser,test-kernel",
+        ["tests/browser", "-k", "cured or a_click_during or one_click", "-n0", "-m", ""],
     ),
     "frameworks": Stack(
         "3.11", "test-kernel", [*kernel_tests("torch", "tensorflow"), "tests/unit/test_shapes_torch.py"]

@@ -2,9 +2,11 @@
 
     python benchmarks/fit.py vit resnet50       # or no name, for every case in models.py
     python benchmarks/fit.py --exact vit        # compares results instead, at the highest matmul precision
+    python benchmarks/fit.py --check vit        # times a check, and tries the batch that it suggests
     python benchmarks/fit.py --dry vit          # only plans, and needs no GPU
 
-Each case has a process of its own and prints one JSON line. They compile side by side, and are timed alone.
+Each case has a process of its own and prints one JSON line. With --jobs, that many compile side by side, and
+then take turns to be timed. More than three slow each other down by minutes.
 """
 
 import argparse
@@ -60,6 +62,24 @@ def measure(name, mode):
     def rounded(size):
         return max(round(size / case.step), 1) * case.step
 
+    def first_call(step, size):
+        given, began = jax.block_until_ready(data(size)), time.perf_counter()
+        jax.block_until_ready(step(params, given))
+        return round(time.perf_counter() - began, 1)
+
+    def runs(size):
+        try:
+            return bool(first_call(jax.jit(function), size))
+        except (ValueError, jax.errors.JaxRuntimeError):
+            return False
+
+    if mode == "check":
+        given, began = jax.block_until_ready(data(case.small)), time.perf_counter()
+        largest = convmagic.plan(step := jax.jit(function), params, given).evidence.plan.batch.largest
+        share = (time.perf_counter() - began) / first_call(step, case.small)
+        found = {"check": round(share, 2), "suggested": largest, "runs": runs(largest)}
+        return found | {"so does 1/0.85 of it": runs(math.ceil(largest / 0.85))}
+
     if mode == "exact":
         need = as_written(call(case.small), True).need
         budget = need.account.fixed() + (need.total() - need.account.fixed()) // 4
@@ -110,11 +130,6 @@ def measure(name, mode):
         found |= {"GiB": round(version.need.total() / 2**30, 2), "work": round(version.work, 2)}
         return found | {"seconds": round(time.perf_counter() - began, 1), "how": version.description}
 
-    def first_call(step, size):
-        given, began = jax.block_until_ready(data(size)), time.perf_counter()
-        jax.block_until_ready(step(params, given))
-        return round(time.perf_counter() - began, 1)
-
     def unit_time(step, size):
         given, seconds = data(size), []
         while sum(seconds) < 0.4:
@@ -123,11 +138,11 @@ def measure(name, mode):
             seconds.append(time.perf_counter() - began)
         return min(seconds) / size**case.power
 
-    runs = (jax.jit(function), usual), (convmagic.fit(jax.jit(function)), large)
-    found["first_calls"] = [first_call(*run) for run in runs]
+    pair = (jax.jit(function), usual), (convmagic.fit(jax.jit(function)), large)
+    found["first_calls"] = [first_call(*run) for run in pair]
     fcntl.flock(turn, fcntl.LOCK_UN)
     fcntl.flock(turn, fcntl.LOCK_EX)
-    plain, fitted = (unit_time(*run) for run in runs)
+    plain, fitted = (unit_time(*run) for run in pair)
     return found | {"time": round(fitted / plain, 2)}
 
 
@@ -135,7 +150,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*")
     parser.add_argument("--jobs", type=int, default=1)
-    for mode in ("exact", "dry"):
+    for mode in ("exact", "check", "dry"):
         parser.add_argument(f"--{mode}", dest="mode", action="store_const", const=mode)
     options = parser.parse_args()
     if "TURNS" in os.environ:
@@ -148,7 +163,8 @@ def main():
         query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
         env["XLA_PYTHON_CLIENT_MEM_FRACTION"] = f"{POOL / 2**20 / (int(subprocess.check_output(query)) - 500):.4f}"
         # Level 2 chooses among the same kernels, and leaves out the slow comparison of their results.
-        env |= {"JAX_PLATFORMS": "cuda", "XLA_FLAGS": f"--xla_gpu_autotune_level={0 if options.mode else 2}"}
+        flags = {None: "--xla_gpu_autotune_level=2", "exact": "--xla_gpu_autotune_level=0", "check": ""}
+        env |= {"JAX_PLATFORMS": "cuda", "XLA_FLAGS": flags[options.mode]}
     with tempfile.TemporaryDirectory() as env["TURNS"], ThreadPoolExecutor(options.jobs) as pool:
         for name in options.names or CASES:
             pool.submit(

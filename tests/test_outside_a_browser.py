@@ -62,6 +62,7 @@ def test_terminal_ipython_gets_text(clean_env):
     assert "Traceback" not in result.stdout
 
 
+@pytest.mark.soak
 @pytest.mark.each_ipython
 def test_nbclient_and_papermill_fail(clean_env, tmp_path):
     failing = notebook("%load_ext convmagic", HOST_FULL, "open('reached', 'w')")
@@ -109,6 +110,7 @@ def test_the_tour_runs_to_its_end(clean_env):
     assert [card.split()[1] for card in cards[3:]] == ["out-of-memory", "host-memory"]
 
 
+@pytest.mark.soak
 @pytest.mark.each_jax
 def test_the_training_notebook_checks_and_learns(clean_env):
     training = nbformat.read(ROOT / "notebooks/training.ipynb", as_version=4)
@@ -129,6 +131,7 @@ def test_check_exits_1_on_a_problem_and_gives_shell_lines(clean_env, monkeypatch
     assert convmagic("check", "--nope").returncode == 2
 
 
+@pytest.mark.soak
 def test_the_wheel_holds_the_widget_and_the_recordings(tmp_path):
     subprocess.run([sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", tmp_path, ROOT], check=True)
     names = zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist()

@@ -73,6 +73,7 @@ def test_one_click_trains_and_the_kept_fix_outlasts_an_ordinary_restart(lab, ope
     assert [stack for stack in notebook.errors if "blob:" in stack] == []
 
 
+@pytest.mark.soak
 def test_earlier_cards_work_until_they_say_why_not_and_an_undo_brings_them_back(open_notebook):
     notebook = open_notebook(LOAD, TRAIN, f"{TRAIN}  # another", "%convcheck")
     notebook.run(0, 1, 2, 3)
@@ -96,6 +97,7 @@ def test_earlier_cards_work_until_they_say_why_not_and_an_undo_brings_them_back(
         assert_out_of_date(notebook)
 
 
+@pytest.mark.soak
 def test_run_all_just_after_the_fix_leaves_no_cell_waiting_and_the_top_cell_takes_over(open_notebook):
     notebook = open_notebook(LOAD, TRAIN, "")
     notebook.run(0, 1)
@@ -125,6 +127,7 @@ def test_run_all_just_after_the_fix_leaves_no_cell_waiting_and_the_top_cell_take
     notebook.wait_until_idle()
 
 
+@pytest.mark.soak
 def test_a_fix_whose_cell_passed_after_an_edit_is_not_said_to_have_failed(open_notebook):
     notebook = open_notebook(LOAD, TRAIN, "fake_gpu.fail('headroom')")
     notebook.run(0, 1)
@@ -140,6 +143,7 @@ def test_a_fix_whose_cell_passed_after_an_edit_is_not_said_to_have_failed(open_n
     expect(notebook.card).not_to_contain_text("did not help")
 
 
+@pytest.mark.soak
 def test_a_download_during_a_cell_says_so_and_does_not_come_later(lab, open_notebook):
     notebook = open_notebook(LOAD, TRAIN, "import os, time\nwhile not os.path.exists('end'): time.sleep(0.05)")
     downloads = []
@@ -158,6 +162,7 @@ def test_a_download_during_a_cell_says_so_and_does_not_come_later(lab, open_note
     assert len(downloads) == 1
 
 
+@pytest.mark.soak
 def test_a_click_during_a_cell_leaves_the_buttons_and_can_be_repeated(lab, open_notebook):
     notebook = open_notebook(LOAD, TRAIN, "import os, time\nwhile not os.path.exists('done'): time.sleep(0.05)")
     notebook.run(0, 1)
@@ -181,6 +186,7 @@ def test_a_click_during_a_cell_leaves_the_buttons_and_can_be_repeated(lab, open_
     expect(notebook.status).not_to_contain_text("cell is running")
 
 
+@pytest.mark.soak
 def test_in_an_untrusted_notebook_each_fix_has_its_own_lines(lab, gpu_kernel, open_notebook):
     (html,) = gpu_kernel.run("fake_gpu.fail('headroom')").cards
     output = nbformat.v4.new_output("display_data", {"text/html": html})
@@ -195,6 +201,7 @@ def test_in_an_untrusted_notebook_each_fix_has_its_own_lines(lab, gpu_kernel, op
     assert title["y"] - (code["y"] + code["height"]) > 12
 
 
+@pytest.mark.soak
 def test_watching_shows_a_neighbour_come_and_leaves_a_failures_buttons_alone(lab, open_notebook):
     notebook = open_notebook(LOAD, TRAIN, "%convcheck --watch")
     notebook.run(0, 1, 2)

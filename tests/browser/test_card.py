@@ -94,6 +94,7 @@ def test_markup_stays_text_and_the_log_downloads(open_notebook):
 LOG_BETWEEN_THE_TWINS = "from support import seams; seams.show_log_between_the_twins()\n"
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize(
     "before",
     ["", pytest.param(LOG_BETWEEN_THE_TWINS, marks=pytest.mark.soak)],
@@ -115,6 +116,7 @@ def test_a_reopened_notebook_shows_the_diagnosis_without_its_kernel(open_noteboo
         expect(saved.get_by_text(text).first).to_be_visible()
 
 
+@pytest.mark.soak
 def test_all_text_is_readable_in_light_and_dark(open_notebook):
     notebook = open_notebook(LOAD, gallery.FAILURE, gallery.THE_REST, viewport={"width": 1000, "height": 12_000})
 
@@ -136,6 +138,7 @@ def test_all_text_is_readable_in_light_and_dark(open_notebook):
     gallery.assert_readable(notebook.page, gallery.OTHER_PARTS)
 
 
+@pytest.mark.soak
 def test_a_calls_convs_sort_and_a_bug_report_downloads(open_notebook):
     model = (
         "import jax\nS = jax.ShapeDtypeStruct\nconv = lambda x, w: jax.lax.conv(x, w, (1, 1), 'SAME')\n"

@@ -44,6 +44,7 @@ def show(browser, kernel):
         context.close()
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize(
     ("code", "parts"),
     [(gallery.FAILURE, gallery.FAILURE_PARTS), (gallery.THE_REST, gallery.OTHER_PARTS)],
@@ -100,6 +101,7 @@ def test_where_both_are_blocked_the_card_says_what_to_do(kernel, show):
     assert output.clipboard().startswith("### Diagnosis")
 
 
+@pytest.mark.soak
 def test_while_the_kernel_is_busy_the_log_still_shows_and_downloads(kernel, show):
     output = show("colab", kernel.run(FAIL))
     request = kernel.start("import time\nwhile not os.path.exists('go'): time.sleep(0.05)")

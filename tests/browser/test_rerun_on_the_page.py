@@ -74,6 +74,7 @@ def test_a_cell_that_endangers_a_file_or_never_ran_is_shown_first(lab, folder, o
     assert (folder / "runs/a/model").read_text() == "weights"
 
 
+@pytest.mark.soak
 def test_a_failed_cell_stops_the_run_and_a_retry_takes_its_correction(open_cells):
     scale = "pixels = pixels / 255\n"
     notebook = open_cells("pixels = 510", f"{scale}plt.imshow(pixels)", "needs_room.conv(); print('trained', pixels)")
@@ -89,6 +90,7 @@ def test_a_failed_cell_stops_the_run_and_a_retry_takes_its_correction(open_cells
     expect(notebook.status).to_contain_text("Cured")
 
 
+@pytest.mark.soak
 def test_an_interrupted_training_is_not_left_out_before_the_cell_that_saves(folder, open_cells):
     loop = (
         "import json, time\nmodel = {'steps': 0}\nfor _ in range(10**6):\n    model['steps'] += 1\n"
@@ -115,6 +117,7 @@ def test_an_interrupted_training_is_not_left_out_before_the_cell_that_saves(fold
     assert ((folder / "model.json").read_text(), json.loads(model)["steps"] >= 3) == (model, True)
 
 
+@pytest.mark.soak
 def test_a_wipe_that_no_reading_could_foresee_is_stopped_or_asked_about(folder, open_cells):
     (folder / "helper.py").write_text(
         "import os, shutil\ndef fresh(path):\n    try:\n        if os.path.exists(path): shutil.rmtree(path)\n"
@@ -140,6 +143,7 @@ def test_a_wipe_that_no_reading_could_foresee_is_stopped_or_asked_about(folder, 
     assert [(folder / run / "model").exists() for run in "ab"] == [False, True]
 
 
+@pytest.mark.soak
 def test_the_typed_command_runs_the_page_too(open_cells):
     command = "%convcheck --fix smaller-pool --rerun --skip 3"
     notebook = open_cells("LR = 0.1", "LR = 9", "needs_room.conv(); print('trained', LR)", command)
@@ -151,6 +155,7 @@ def test_the_typed_command_runs_the_page_too(open_cells):
     expect(notebook.status).to_contain_text("Cured")
 
 
+@pytest.mark.soak
 def test_an_edit_during_the_restart_runs_nothing_and_another_notebook_is_left_alone(open_cells, open_notebook):
     notebook = open_cells("import atexit, time; atexit.register(time.sleep, 1);", TRAIN)
     notebook.run(0, 1, 2)
@@ -170,6 +175,7 @@ def test_an_edit_during_the_restart_runs_nothing_and_another_notebook_is_left_al
     notebook.page.evaluate("() => jupyterapp.shell.activateById(own.id)")
 
 
+@pytest.mark.soak
 def test_it_works_after_a_reload_and_keep_is_not_promised_to_a_late_load(lab, open_notebook):
     start = "from support import fake_gpu, needs_room; import jax; jax.devices();"
     first = open_notebook(start, "%load_ext convmagic\nfake_gpu.start_jax()", TRAIN)

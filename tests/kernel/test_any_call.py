@@ -54,7 +54,7 @@ def test_a_call_that_may_run_is_not_stopped(kernel):
     kernel.ok("step(w, x).block_until_ready()")
 
 
-@pytest.mark.parametrize("name", NOTEBOOKS)
+@pytest.mark.parametrize("name", ["keras", *(pytest.param(name, marks=pytest.mark.soak) for name in ("nnx", "linen"))])
 def test_it_fails_with_its_weights_whole_and_trains_after_one_click(kernel, name):
     said = notebooks.fails_whole_and_trains_after_one_click(kernel, NOTEBOOKS[name], LITTLE_RAM)
     assert ("instead of" in said, "splits the batch" in said, "time" in said) == (True, True, True)

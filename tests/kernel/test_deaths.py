@@ -173,6 +173,7 @@ def test_last_words_alone_are_explained_before_the_loading_cell_dies_again(start
     assert kernel.env("XLA_PYTHON_CLIENT_PREALLOCATE") == "false"
 
 
+@pytest.mark.soak
 @pytest.mark.each_ipython
 @pytest.mark.parametrize("naming", ["%env JPY_SESSION_NAME=/n/{}.ipynb", "__vsc_ipynb_file__ = '/n/{}.ipynb'"])
 def test_a_notebook_is_known_by_its_name_under_a_new_connection_file(start, naming):
@@ -188,6 +189,7 @@ def test_a_notebook_is_known_by_its_name_under_a_new_connection_file(start, nami
     assert [len(opened(name)[1]) for name in ("b", "a")] == [0, 1]
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize(
     "cells",
     [

@@ -69,6 +69,7 @@ def test_the_command_runs_the_last_text_of_each_cell_once_and_keeps_their_secret
     assert "already in force" in kernel.ok("%convcheck --fix smaller-pool --rerun").stream("stdout")
 
 
+@pytest.mark.soak
 @pytest.mark.each_ipykernel
 def test_a_click_asks_first_and_the_run_stops_at_an_interrupt_and_at_an_error(colab):
     kernel = colab
@@ -100,6 +101,7 @@ def test_a_click_asks_first_and_the_run_stops_at_an_interrupt_and_at_an_error(co
     await_text(kernel, send(kernel, "%convcheck --undo"), "Undone")
 
 
+@pytest.mark.soak
 def test_an_error_that_capture_swallows_stops_the_run(colab):
     kernel = colab
     kernel.ok(START)

@@ -139,6 +139,7 @@ def test_a_fix_keeps_what_an_ordinary_restart_keeps_and_inherits_no_more(start_k
         assert [key for key in ALL_KEPT if ordinary[key] == ALL_KEPT[key] != fixed[key]] == [], name
 
 
+@pytest.mark.soak
 def test_no_hang_keeps_a_kernel_from_restarting_or_dying(start_kernel, tmp_path):
     """Side by side, since each waits for a time limit."""
     fake_gpu.add_to_startup(tmp_path)

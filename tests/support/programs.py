@@ -24,7 +24,9 @@ def call_of(function, *args):
 
 def evaluate(jaxpr, args):
     function = jax.jit(partial(jax.core.eval_jaxpr, getattr(jaxpr, "jaxpr", jaxpr), jaxpr.consts))
-    options = {"xla_backend_optimization_level": 1} | barrier_options()  # at 0, JAX 0.7.2 has made a NaN
+    options = {
+        "xla_backend_optimization_level": int(jax.__version_info__ < (0, 8))
+    } | barrier_options()  # 0.7.2 errs at 0
     return function.lower(*jax.tree.leaves(args)).compile(options)(*jax.tree.leaves(args))
 
 

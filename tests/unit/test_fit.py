@@ -176,6 +176,7 @@ def test_nnx_updates_its_model_and_batch_statistics_once():
     assert_same(nnx.state(ours), nnx.state(theirs))
 
 
+@pytest.mark.soak
 def test_equinox_linen_and_haiku():
     import equinox as eqx
     import flax.linen as nn
@@ -312,6 +313,7 @@ print("result", fitted.lower(w, x).as_text().count("while"), traffic, text.split
 """
 
 
+@pytest.mark.soak
 def test_two_processes_with_unequal_memory_choose_one_program_with_no_new_traffic():
     from support.kernel import free_ports
 

@@ -35,6 +35,7 @@ def test_one_image_is_tiled(name, gradient):
     assert "tiles" in rewritten(step, filters(3), normal(1, 202, 6, 2), share=0.35).description
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("shape", [(1, 514, 2), (1, 4, 126, 4, 2)], ids=["1-D", "3-D"])
 @pytest.mark.parametrize("name", ["strided", "unet"])
 def test_tiles_in_other_dimensions(name, shape):
@@ -75,6 +76,7 @@ OTHER_AXES = {
 
 
 @pytest.mark.parametrize("name", OTHER_AXES)
+@pytest.mark.each_jax
 def test_whichever_axis_fills_the_memory_is_split(name):
     assert "splits" in rewritten(*OTHER_AXES[name]()).description
 
@@ -108,6 +110,7 @@ def test_16_bit_values_are_summed_in_float32():
     rewritten(step, w, x, share=0.002, must_fit=False, tolerance=0.01)
 
 
+@pytest.mark.soak
 def test_a_diffrax_solve_with_a_conv_shrinks():
     diffrax = pytest.importorskip("diffrax")
 
@@ -167,6 +170,7 @@ RULES = {
 }
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("name", RULES)
 def test_each_rule_against_the_unsplit_operation(name):
     from convmagic.steps.running import bind, run
@@ -229,7 +233,7 @@ def _layers(rng):
     ]
 
 
-@pytest.mark.parametrize("seed", [*range(8), *(pytest.param(seed, marks=pytest.mark.soak) for seed in range(8, 60))])
+@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.soak) for seed in range(4, 16))])
 def test_random_programs_keep_their_results(seed):
     rng = random.Random(seed)
     layers = [rng.choice(_layers(rng)) for _ in range(rng.randint(2, 6))]

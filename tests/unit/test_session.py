@@ -1,6 +1,6 @@
 """The session's offers and history, with a plain shell and a front end that only takes notes."""
 
-import asyncio
+import contextlib
 import os
 from dataclasses import replace
 from types import SimpleNamespace
@@ -70,7 +70,8 @@ class FrontEnd:
         self.restarts.append(env)
 
     def go_on(self, request, work):
-        asyncio.run(work(None))
+        with contextlib.suppress(StopIteration):  # with no loop, since a browser test may have one running
+            work(None).send(None)
 
 
 class Kernel:

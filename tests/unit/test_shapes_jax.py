@@ -133,6 +133,7 @@ def namespace(request):
     jax.config.update("jax_traceback_filtering", before)
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize(("setup", "call", "words", "fixes"), CASES)
 def test_the_suggested_code_cures_it(namespace, setup, call, words, fixes):
     assert_mended(namespace, setup, call, words, fixes)

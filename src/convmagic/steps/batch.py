@@ -170,7 +170,11 @@ class _Follower:
     def __init__(self, program: Program) -> None:
         self._touching: dict[Value, list[tuple[Op, int]]] = defaultdict(list)
         self._twins: dict[Value, list[tuple[Value, int]]] = defaultdict(list)
-        self._forward = set(program.forward_ops())
+        self._forward, gradients = set(program.forward_ops()), set[Value]()
+        for op in program.ops:  # what follows the gradients, such as clipping them, may well sum over the batch
+            if op.backward or not gradients.isdisjoint(op.inputs):
+                self._forward.discard(op)
+                gradients.update(op.outputs)
         for op in program.every_op():
             if op.name in ("scan", "while", "cond"):
                 pairs = [(op.ports[port], value, stacked) for port, value, stacked in links(op)]
@@ -210,7 +214,7 @@ class _Follower:
         if op.name == "reshape":
             yield from _reshaped(own, op.ports[1 - port])
         elif factor := next((factor for factor in factors(op) if factor.dims[port] == own.dim), None):
-            if op in self._forward and op.name in (CONV, DOT):
+            if op in self._forward and op.name in (CONV, DOT) and op.outputs[0].shape:
                 kinds.add(0 if factor.window or factor.reduction else _FEATURES if factor.dims[0] is None else 1)
             yield from (
                 own._replace(value=v, dim=dim) for v, dim in zip(op.ports, factor.dims, strict=True) if dim is not None

@@ -10,6 +10,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
+from types import TracebackType
 from typing import Any, NamedTuple
 
 from convmagic.probes import jax_private
@@ -116,10 +117,22 @@ def _wrap(owner: Any, name: str, hook: Callable[..., Any]) -> None:
     @functools.wraps(real)
     def hooked(*args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        return real(*args, **kwargs) if this_thread.is_ours else hook(real, *args, **kwargs)
+        try:
+            return real(*args, **kwargs) if this_thread.is_ours else hook(real, *args, **kwargs)
+        except Exception as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):  # which `call.failed_call` finds by these frames
+                error.__traceback__ = _without_hooks(error.__traceback__)
+            raise
 
     hooked._convmagic_real = real  # type: ignore[attr-defined]
     setattr(owner, name, hooked)
+
+
+def _without_hooks(entry: TracebackType | None) -> TracebackType | None:
+    """So that any other error looks as it always does."""
+    while entry and entry.tb_frame.f_globals is globals():
+        entry = entry.tb_next
+    return entry
 
 
 def _sharding(argument: Any) -> Any:

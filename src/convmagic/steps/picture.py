@@ -66,9 +66,14 @@ def with_picture(plan: Plan, need: Need, groups: dict[Value, str], layers: Layer
 def _blocks(layers: set[str]) -> dict[str, str]:
     """A block is the first part of a layer's name in which the layers differ, with what comes before it."""
     parts = {layer: list(filter(None, re.findall(_PART, layer))) for layer in layers}
-    columns = zip(*(own for own in parts.values() if own[1:]), strict=False)
-    shared = len(list(itertools.takewhile(lambda column: len(set(column)) == 1, columns)))
-    return {layer: "".join(own[: shared + 1]).rstrip("/.") for layer, own in parts.items()}
+    blocks = {}
+    for first in {own[0] for own in parts.values() if own}:
+        family = {layer: own for layer, own in parts.items() if own[:1] == [first]}
+        columns = zip(*(own for own in family.values() if own[1:]), strict=False)
+        shared = len(list(itertools.takewhile(lambda column: len(set(column)) == 1, columns)))
+        shared *= len(family) * 2 >= len(parts)  # else its first part is a block itself
+        blocks |= {layer: "".join(own[: shared + 1]).rstrip("/.") for layer, own in family.items()}
+    return blocks
 
 
 def _block(name: str, entries: Counter[tuple[str, Place | None]]) -> Share:

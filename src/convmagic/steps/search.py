@@ -91,6 +91,8 @@ def _within(call: Call, plain: Version, goal: Goal) -> tuple[Version, bool]:
     for _ in range(_MOST_ROUNDS):
         found = _least_work(books.program, goal)
         is_enough = found.peak <= goal.peak
+        if found.program is books.program:
+            return version, is_enough
         if not is_enough and found.peak - found.fixed() > (books.peak - books.fixed()) * _PROGRESS:
             break
         ops = list(found.program.every_op())

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support import seams
-from support.programs import conv
+from support.programs import clipped, conv
 
 import convmagic
 from convmagic.probes import system
@@ -34,6 +34,7 @@ def ram(monkeypatch):
     return lambda mib: seams.set_ram(mib * 2**20)
 
 
+@pytest.mark.each_python
 @pytest.mark.each_jax
 @pytest.mark.parametrize("compute", [gradient, update], ids=["plain", "jitted"])
 @pytest.mark.parametrize("how", ["open", "numpy", "remove", "database", "open file", "thread", "around"])
@@ -140,6 +141,11 @@ def test_a_gans_batch_is_found_and_the_price_is_that_of_the_program_that_fit_run
     stats = convmagic.fit(gan).lower(*args).compile().memory_analysis()
     real = stats.argument_size_in_bytes + stats.output_size_in_bytes + stats.temp_size_in_bytes
     assert fitted.evidence.plan.need == plan.options[0].need == pytest.approx(real, rel=0.02)
+
+
+def test_the_batch_of_clipped_per_example_gradients_is_found():
+    batch = plan_of(jax.jit(clipped), [shaped(3, 3, 4, 4)] * 2, shaped(24, 8, 8, 4)).batch
+    assert (batch.names, batch.size, batch.largest > 24) == (("x",), 24, True)
 
 
 def test_a_decoder_of_integer_codes_gets_advice_for_inference(ram):
