@@ -113,3 +113,18 @@ def test_typed_it_runs_the_cell_again_only_if_asked_and_it_can_be_kept(start_ker
     assert (kernel.value("runs"), "Restart" in kernel.widgets[widget]["status"]) == (2, False)
     assert "Kept for train.ipynb" in kernel.ok("%convcheck --keep").stream("stdout")
     assert "now needs" in start_kernel(**env).ok(STEP + "step(w, x)").stream("stdout")
+
+
+def test_kerass_shape_errors_get_a_card_whatever_the_layer_is_called(start_kernel):
+    kernel = start_kernel(JAX_PLATFORMS="cpu", KERAS_BACKEND="jax")
+    kernel.ok(
+        "import keras, numpy as np\ngiven, stem = keras.Input((32, 32, 3)), keras.layers.Conv2D(8, 3, name='stem')\n"
+        "model = keras.Model(given, stem(given))\nclass Twice(keras.Model):\n"
+        "    def call(self, x): return stem(stem(x))"
+    )
+    for call in ("model", "stem"):
+        assert len(kernel.run(f"{call}(np.ones((4, 3, 32, 32)))").cards) == 1
+        assert kernel.report()["mismatch"]["layer"] == "stem"
+        assert "transpose" in kernel.report()["fixes"][0]["lines"]
+    cell = kernel.run("Twice()(np.ones((1, 8, 8, 3)))")
+    assert (len(cell.cards), "keras.Input" in cell.cards[0], "[1m" in cell.traceback) == (1, False, False)

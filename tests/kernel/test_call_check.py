@@ -499,6 +499,20 @@ def test_another_gpu_is_planned_for_without_one_and_a_script_gets_the_same_repor
     assert [theirs[key] for key in ("need", "batch")] == [ours[key] for key in ("need", "batch")]
 
 
+@pytest.mark.parametrize("call", ["step", "jax.jit(update)"])
+def test_the_lines_of_a_card_for_another_gpu_make_its_check_pass(kernel, call):
+    line = f"--memory 8GiB {call}(params, S((8192, 64, 64, 3), 'f4'), S((8192, 10), 'f4'))"
+    kernel.ok(f"original = step\n{check(kernel, line)['fixes'][0]['lines']}")
+    report = check(kernel, line)
+    kernel.ok("step = original\n%convcheck --undo")
+    assert (report["status"], report["plan"]["batch"]["size"]) == ("ok", 8192)
+
+
+def test_a_card_has_one_figure_for_what_is_available(kernel):
+    report = check(kernel, "--memory 810MiB step(params, S((256, 64, 64, 3), 'f4'), S((256, 10), 'f4'))")
+    assert "can give 210 MiB" in report["findings"][0]["summary"]
+
+
 # What the check leaves as it was
 
 

@@ -143,12 +143,13 @@ def test_other_errors_are_untouched(start_kernel):
         (fake_gpu.RECORDED / "host-callback/cell.py").read_text().replace("bad label", "CUDA_ERROR_OUT_OF_MEMORY"),
         "def broken(:",
     ]
-    shown = []
+    # XLA puts the whole Python stack into a failed callback's message, and the hooks are on it.
+    shown, varying = [], r'ipykernel_\d+|  File "[^"]*steps/hooks.py", line \d+, in \w+\n'
     for first_cell in ("pass", "%load_ext convmagic"):
         kernel = start_kernel(load=False, JAX_PLATFORMS="cpu")
         kernel.ok(first_cell)
         cells = [kernel.run(code) for code in errors]
-        shown.append([(cell.status, cell.cards, re.sub(r"ipykernel_\d+", "", cell.traceback)) for cell in cells])
+        shown.append([(cell.status, cell.cards, re.sub(varying, "", cell.traceback)) for cell in cells])
     assert shown[0] == shown[1]
 
 

@@ -37,7 +37,10 @@ def test_running_out_of_memory_and_a_convs_shapes_get_a_card_and_another_error_d
 def test_checking_a_call_changes_no_model_or_variable(start_kernel, backend):
     kernel = start_kernel(JAX_PLATFORMS="cpu", KERAS_BACKEND=backend)
     kernel.ok(MODEL)
-    for call in ("model.fit(x, y)", "(lambda: model.train_on_batch(x, y))()", "counter.assign_add(1)", "count()"):
+    loops = ["model.fit(x, y)", "(lambda: model.train_on_batch(x, y))()"]
+    for call in loops * (backend == "jax"):
+        assert kernel.ok(f"%convcheck {call}").cards
+    for call in (*loops * (backend != "jax"), "counter.assign_add(1)", "count()"):
         cell = kernel.run(f"%convcheck {call}")
         assert (cell.cards, "only JAX calls" in cell.stream("stderr")) == ([], True), call
     assert kernel.ok("%convcheck jnp.sin(x)").cards

@@ -18,7 +18,8 @@ from jax import lax
 import convmagic
 from convmagic.steps import hooks
 
-pytestmark = pytest.mark.skipif(not hooks.can_fit(), reason="the tour's test holds the error of an old JAX")
+if not hooks.can_fit():
+    pytest.skip("the tour's test holds the error of an old JAX", allow_module_level=True)
 WIDTH, ROWS = 16, 2048
 KEY = np.array([0, 7], "u4")
 
@@ -254,7 +255,7 @@ def undecorated(w):
     return UPDATE(w, ONE, 0.5)
 
 
-@pytest.mark.parametrize("fitted", [decorated, convmagic.fit(undecorated, "1GiB")] if hooks.can_fit() else [])
+@pytest.mark.parametrize("fitted", [decorated, convmagic.fit(undecorated, "1GiB")])
 def test_it_can_be_pickled_and_copied(fitted):
     assert pickle.loads(pickle.dumps(fitted))(ONE) == copy.deepcopy(fitted)(ONE) == 0.5
 

@@ -250,7 +250,7 @@ def shrink(evidence: Evidence, need: int | None = None, available: int | None = 
     if evidence.step and evidence.origin != "check":
         change = f"convmagic runs {evidence.step} in parts, or makes its activations anew, as far as it has to."
         cost = "Most often up to a third more time for a step. The results stay the same."
-        fixes.append(Fix("recompute", "Make it fit", f"{change} So it does for any later call.", cost, FitCalls()))
+        fixes.append(Fix("recompute", "Make it fit", f"{change} The same goes for any later call.", cost, FitCalls()))
         change = "Also finds the largest batch. It takes a few seconds, and runs none of your code."
         fixes.append(Fix("plan", "Price the ways out", change, action=PlanCall()))
     return [*fixes, _smaller_batch(evidence, need, available)]

@@ -4,7 +4,7 @@ import importlib
 import logging
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 # name -> its module, and the first JAX that has it. tests/unit/test_jax_private.py fails when one goes.
 NAMES = {
@@ -28,7 +28,6 @@ NAMES = {
     "current_name_stack": ("jax._src.source_info_util", (0,)),
     "user_context": ("jax._src.source_info_util", (0,)),
     "trace_state_clean": ("jax._src.core", (0,)),
-    "extend_axis_env_nd": ("jax._src.core", (0,)),
     "unmapped_aval": ("jax._src.core", (0,)),
     "pvary": ("jax._src.core", (0, 7)),
     "zeros_like_aval": ("jax._src.ad_util", (0,)),
@@ -52,6 +51,13 @@ def find(name: str, default: Any = None) -> Any:
 def get(name: str) -> Any:
     """For code that runs only with JAX."""
     return getattr(sys.modules.get(NAMES[name][0]) or importlib.import_module(NAMES[name][0]), name)
+
+
+def runtime_error(message: str) -> Exception:
+    """Of the class that XLA raises, which JAX 0.4.30 has not yet made public."""
+    jax = sys.modules["jax"]
+    kind = getattr(jax.errors, "JaxRuntimeError", None) or jax.lib.xla_client.XlaRuntimeError
+    return cast(Exception, kind(message))
 
 
 def new_setting(name: str) -> Any:

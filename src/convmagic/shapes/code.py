@@ -74,7 +74,9 @@ def new_filter(found: Mismatch, channels: int, groups: int) -> str:
     if library in ("linen", "haiku"):
         return INIT + regrouped
     if library == "keras":
-        return f"keras.Input(shape={(*found.input.sides, channels)})" if found.input.whole else ""
+        return (
+            f"keras.Input(shape={(*found.input.sides, channels)})" if found.input.whole and not found.is_inner else ""
+        )
     each = channels if found.transposed and is_torch(found) else channels // groups
     if not w.whole and takes_arrays(found):
         return f"w = jax.random.normal(key, (out_channels, {each}, height, width))  # for OIHW{regrouped}"

@@ -34,7 +34,7 @@ def read(error: BaseException) -> Mismatch | None:
     message = str(error)[:4000]
     layer = next((frame for frame, _ in reversed(entries) if _is_conv_layer(frame)), None)
     library = _LAYER_MODULES[layer.f_globals["__name__"]] if layer else None
-    seen = attempt(_in_lax, entries) or attempt(_in_torch_function, entries, type(error))
+    seen = attempt(_in_lax, entries) or attempt(_in_keras, error) or attempt(_in_torch_function, entries, type(error))
     said = messages.find(f"{type(error).__name__}: {message}", in_conv=bool(layer or seen))
     if layer and library:
         seen = attempt(_in_layer, layer, library, seen, said)
@@ -50,7 +50,8 @@ def read(error: BaseException) -> Mismatch | None:
     )
     name = attempt(_layer_name, layer, found.library, entries) if layer else None
     stack = tuple(Place(frame.f_code.co_filename, line) for frame, line in reversed(entries))
-    return replace(found, input=x, filter=w, layer=name or found.layer, stack=stack)
+    is_inner = found.library == "keras" and any(frame.f_code.co_name == "call" for frame, _ in users)
+    return replace(found, input=x, filter=w, layer=name or found.layer, stack=stack, is_inner=is_inner)
 
 
 def _is_users_own(error: BaseException) -> bool:
@@ -111,6 +112,24 @@ def _lax_labels(spec: str | tuple[int, ...], theirs: str, ours: str) -> str:
     if isinstance(spec, str):
         spec = (*map(spec.index, theirs), *(at for at, letter in enumerate(spec) if letter not in theirs))
     return "".join(label for _, label in sorted(zip(spec, ours + "012345", strict=False)))
+
+
+def _in_keras(error: BaseException) -> Mismatch | None:
+    """Keras takes its own frames out of a traceback, but for the last, whose caller has the layer or the model."""
+    frame = [*traceback.walk_tb(error.__traceback__)][-1][0]
+    if not str(frame.f_globals.get("__name__")).endswith("layers.input_spec"):
+        return (
+            _in_keras(error.__context__) if "Exception encountered when" in str(error) and error.__context__ else None
+        )
+    layer = next(own.f_locals["self"] for own, _ in traceback.walk_stack(frame) if "self" in own.f_locals)
+    if hasattr(layer, "operations") or hasattr(layer, "_functional"):
+        layer = next(own for own in layer.layers if type(own).__name__ != "InputLayer")
+    if not any(base.__name__ == "BaseConv" for base in type(layer).__mro__):
+        return None
+    dims, is_last = tuple(frame.f_locals["shape"]), layer.data_format == "channels_last"
+    x = Operand("input", dims, input_labels("keras", layer.rank, len(dims), is_last))
+    w = Operand("filter", tuple(layer.kernel.shape), filter_labels("keras", layer.rank))
+    return Mismatch("rank", "keras", x, w, int(layer.groups), layer=layer.name)
 
 
 def _in_torch_function(entries: list[Entry], error_type: type) -> Mismatch | None:

@@ -66,6 +66,7 @@ class Mismatch:
     window: tuple[int, ...] = ()  # and the filter's with their dilation
     layer: str | None = None
     stack: tuple[Place, ...] = ()  # innermost first
+    is_inner: bool = False  # in a Keras model's `call`, where no `keras.Input` sizes its filter
 
     @property
     def wanted_channels(self) -> int | None:

@@ -15,7 +15,7 @@ from convmagic.steps.axes import factors, links
 from convmagic.steps.call import Call
 from convmagic.steps.need import Need
 from convmagic.steps.program import CONV, DOT, Op, Program, Value
-from convmagic.steps.running import bind, control, params_for, run, stage
+from convmagic.steps.running import bind, control, params_for, run
 
 MOST = 2**20
 _OWN_CHECK = 0.97  # of the room. XLA's plans wobble with the size, and a suggestion has to pass its own check.
@@ -98,7 +98,9 @@ class Axis:
             return bind(op, operands, None if op.apply else params_for(op, list(map(shape, op.ports))))
 
         avals = [value.aval.update(shape=shape(value)) for value in self.call.program.inputs]
-        return Call(stage(partial(run, self.call.program, apply=apply), avals), self.call.lowering, self.call.names)
+        return Call(
+            self.call.stage(partial(run, self.call.program, apply=apply), avals), self.call.lowering, self.call.names
+        )
 
 
 def find(call: Call) -> Axis | None:

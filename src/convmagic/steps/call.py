@@ -4,6 +4,7 @@ import math
 import re
 import traceback
 import warnings
+from collections.abc import Callable
 from concurrent.futures import Future
 from functools import cached_property, partial
 from typing import Any
@@ -16,7 +17,7 @@ from convmagic.steps import hooks
 from convmagic.steps.hooks import Lowering, Policy
 from convmagic.steps.need import XlaPlan
 from convmagic.steps.program import Program, Value, defined_at, inner, is_jaxs_own, read, whole_bytes
-from convmagic.steps.running import run, stage
+from convmagic.steps.running import run
 
 _UNOPTIMISED = {"xla_backend_optimization_level": 0}  # only the buffers matter
 _UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_disable_gpuasm_optimizations": True}  # so no GPU memory is taken
@@ -54,7 +55,7 @@ class Call:
     @property
     def is_jaxs_own(self) -> bool:
         """Outside any jit, each of JAX's functions is a call by itself."""
-        return is_jaxs_own(self.jaxpr)
+        return is_jaxs_own(self.jaxpr) or not (defined_at(self.jaxpr) or self.lowering.replicas)
 
     @property
     def platform(self) -> str:
@@ -89,15 +90,25 @@ class Call:
         return read(jaxpr, self.size_of, self.lowering.shardings)
 
     def staged(self, program: Program) -> Any:
-        return stage(partial(run, program), self.avals)
+        return self.stage(partial(run, program), self.avals)
+
+    def stage(self, function: Callable[..., list[Any]], avals: list[Any]) -> Any:
+        """Its closed jaxpr. The user's Python has no part in it."""
+        axes = [(self.lowering.axis_name, self.lowering.replicas)] if self.lowering.replicas else None
+        return jax.make_jaxpr(function, axis_env=axes)(*avals)
 
     def ask_xla(self, program: Program, on_gpu: bool) -> "Future[XlaPlan]":
         """Lowers here and compiles in a thread, so that an interrupt is heard."""
         constants = _constants(program)  # as arguments, or lowering would copy them
         inputs = [*program.inputs, *constants]
         shardings = [*self.lowering.shardings, *[None] * len(constants)]
-        structs = [_struct(value, sharding) for value, sharding in zip(inputs, shardings, strict=True)]
-        function = jax.jit(partial(run, Program(inputs, program.ops, program.outputs)), donate_argnums=self.donated)
+        mapped = (self.lowering.replicas,) * bool(self.lowering.replicas)
+        structs = [
+            jax.ShapeDtypeStruct((*mapped, *value.shape), value.aval.dtype, sharding=sharding)
+            for value, sharding in zip(inputs, shardings, strict=True)
+        ]
+        compiled: Any = partial(jax.pmap, axis_name=self.lowering.axis_name) if mapped else jax.jit
+        function = compiled(partial(run, Program(inputs, program.ops, program.outputs)), donate_argnums=self.donated)
         with warnings.catch_warnings(), hooks.with_state(is_ours=True):
             warnings.simplefilter("ignore")  # about unusable donations, which the real call will give
             lowered = function.lower(*structs)
@@ -137,7 +148,3 @@ def call_named(name: str) -> Call | None:
 def _constants(program: Program) -> list[Value]:
     used = (value for op in program.ops for value in op.inputs)
     return [value for value in dict.fromkeys(used) if value.constant is not None and value.bytes > 2**10]
-
-
-def _struct(value: Value, sharding: Any) -> Any:
-    return jax.ShapeDtypeStruct(value.shape, value.aval.dtype, sharding=sharding, weak_type=value.aval.weak_type)

@@ -143,7 +143,9 @@ def _step_in(closed: Any, arguments: Arguments, is_whole: bool) -> Captured | No
         names = ["" if at is None else arguments.names[at] for at in places]
         if "call_jaxpr" not in params:
             return Call(params["jaxpr"], lowering, names)
-        lowering = lowering._replace(shardings=(None,) * len(arrays), replicas=params["axis_size"])
+        lowering = lowering._replace(
+            shardings=(None,) * len(arrays), replicas=params["axis_size"], axis_name=params["axis_name"]
+        )
         return Call(jax_private.find("ClosedJaxpr")(params["call_jaxpr"], ()), lowering, names)
 
     calls = [call_of(equation) for equation in jaxpr.eqns if "donated_invars" in equation.params]

@@ -36,6 +36,7 @@ class Lowering(NamedTuple):
     donated: tuple[int, ...]
     policy: Policy | None = None
     replicas: int = 0  # of a pmap before JAX 0.8, whose program is that of one device
+    axis_name: Any = None
 
     @classmethod
     def of(cls, args: Any, params: dict[str, Any], policy: Policy | None) -> "Lowering":
@@ -169,11 +170,10 @@ def _lower(real: Callable[..., Any], args: Any, **params: Any) -> Any:
 def _lower_pmap(real: Callable[..., Any], *args: Any, **params: Any) -> Any:
     __tracebackhide__ = True
     if "closed_jaxpr" in params and params["lowering_platforms"] is None:
-        _, axis, size, whole_size, _, name, _, flags, *_ = args
+        _, axis, size, _, _, name, _, flags, *_ = args
         count, donated = len(flags), tuple(at for at, flag in enumerate(flags) if flag)
-        lowering = Lowering(name, (None,) * count, (True,) * count, donated, current_policy(), size)
-        with jax_private.get("extend_axis_env_nd")([(axis, whole_size)]):
-            params["closed_jaxpr"] = _program_for(params["closed_jaxpr"], lowering)
+        lowering = Lowering(name, (None,) * count, (True,) * count, donated, current_policy(), size, axis)
+        params["closed_jaxpr"] = _program_for(params["closed_jaxpr"], lowering)
     return real(*args, **params)
 
 
@@ -211,7 +211,7 @@ def _execute(real: Callable[..., Any], program: Any, *args: Any) -> Any:
 
                 reason = reason_to_stop(program.xla_executable, stats, args)
         if reason:
-            raise sys.modules["jax"].errors.JaxRuntimeError(reason)
+            raise jax_private.runtime_error(reason)
         _passed.add(program)
     return real(program, *args)
 

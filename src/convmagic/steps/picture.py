@@ -66,7 +66,7 @@ def with_picture(plan: Plan, need: Need, groups: dict[Value, str], layers: Layer
 def _blocks(layers: set[str]) -> dict[str, str]:
     """A block is the first part of a layer's name in which the layers differ, with what comes before it."""
     parts = {layer: list(filter(None, re.findall(_PART, layer))) for layer in layers}
-    blocks = {}
+    blocks: dict[str, str] = {}
     for first in {own[0] for own in parts.values() if own}:
         family = {layer: own for layer, own in parts.items() if own[:1] == [first]}
         columns = zip(*(own for own in family.values() if own[1:]), strict=False)

@@ -49,7 +49,7 @@ class Planner:
         self._plan = Plan(text, "gpu" if memory else self._call.platform, imagined=bool(memory))
         self._on_gpu = self._plan.platform == "gpu"
         # A plan for the CPU is no guide to a GPU.
-        self._asks_xla = self._call.platform == self._plan.platform and not self._call.lowering.replicas
+        self._asks_xla = self._call.platform == self._plan.platform
 
     def picture(self, evidence: Evidence) -> Plan:
         """For a call that has just failed: nothing is compiled, so it comes at once."""
@@ -149,6 +149,7 @@ class Planner:
             fitted = Call(version.jaxpr, self._call.lowering, self._call.names)
             fitted.program = version.need.account.program
             self._settle(fitted, version.need)
+            self._plan = replace(self._plan, turn=None)  # the passes take turns
         note = f"The call is fitted: it {version.description}" + f", for {version.cost}" * bool(version.changes)
         self._note(f"{note}.")
         self._plan = replace(self._plan, batch=self._batch())

@@ -19,11 +19,6 @@ _SHAPES = {
 }  # fmt: skip
 
 
-def stage(function: Body, avals: Sequence[Any]) -> Any:
-    """Its closed jaxpr. The user's Python has no part in it."""
-    return jax.make_jaxpr(function)(*avals)
-
-
 def run(program: Program, *arguments: Any, apply: Callable[[Op, list[Any]], Sequence[Any]] | None = None) -> list[Any]:
     known = dict(zip(program.inputs, arguments, strict=True))
     for op in program.ops:

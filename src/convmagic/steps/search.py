@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from convmagic.model.units import GIB
 from convmagic.probes.attempts import attempt
 from convmagic.steps import hooks
 from convmagic.steps.account import Account, account
@@ -61,7 +62,7 @@ def search(call: Call, plain: Version, budget: int, asks_xla: bool) -> Version:
     """The quickest version that needs at most `budget`, or else the smallest that it finds."""
 
     def confirmed(version: Version) -> Version:
-        if version.need.is_confirmed or not asks_xla or call.lowering.replicas:
+        if version.need.is_confirmed or not asks_xla:
             return version
         plan = attempt(lambda: call.ask_xla(version.need.account.program, version.need.on_gpu).result())
         return replace(version, need=version.need.confirmed(plan)) if plan else version
@@ -72,6 +73,8 @@ def search(call: Call, plain: Version, budget: int, asks_xla: bool) -> Version:
         return plain
     fixed, best = plain.need.account.fixed(), plain
     room = (budget - fixed) * _FIRST_AIM
+    if not plain.need.on_gpu:  # other programs want RAM too, and a CPU gains nothing from huge pieces
+        room = min(room, max(room / 2, GIB))
     with hooks.with_state(is_ours=True):
         for _ in range(_MOST_AIMS):
             version, reached = _within(call, plain, Goal(fixed + max(room, 0), call.donated, plain.need.on_gpu))

@@ -92,17 +92,19 @@ def _peak(plan: Plan) -> Html | None:
 
 
 def _row(share: Share, largest: int) -> Html:
-    place = share.source
-    source = tag("span.aside", f" {place} ", tag("code", place.code) if place.code else None) if place else None
-    name = join(share.name, source)
-    if share.parts:
-        parts = tag("table.amounts", [_row(part, share.parts[0].bytes) for part in share.parts])
-        name = tag("details", tag("summary", share.name), parts)
+    def named(share: Share) -> Html:
+        place = share.source
+        source = tag("span.aside", f" {place} ", tag("code", place.code) if place.code else None) if place else None
+        return join(share.name, source)
+
+    parts = [tag("li", f"{size(part.bytes)}: ", named(part)) for part in share.parts]
+    name = tag("details", tag("summary", share.name), tag("ul", parts)) if parts else named(share)
     return tag(
         "tr",
         tag("td", name),
         tag("td.gauge", tag("span", style=f"width:{min(share.bytes * 100 // max(largest, 1), 100)}%")),
         tag("td.number", size(share.bytes)),
+        style="vertical-align:baseline",
     )
 
 

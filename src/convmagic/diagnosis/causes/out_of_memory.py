@@ -44,7 +44,8 @@ def diagnose(evidence: Evidence) -> Finding | None:
     whole = (memory.usable or memory.reach) + memory.ram
     if not memory.is_attributed and (memory.usable is None or memory.need <= memory.largest_pool):
         return _too_big_or_crowded(memory)
-    room = whole if memory.need > whole else memory.largest_pool
+    planned = (evidence.plan.available or 0) if evidence.plan and memory.shortage.foreseen else 0
+    room = whole if memory.need > whole else max(memory.largest_pool, planned)
     need, has = memory.need_against(room)
     conv = max((conv for conv in evidence.convs if conv.failed), key=lambda conv: conv.bytes, default=None)
     if conv and conv.bytes > whole and len(evidence.gpus_in_use) < 2:

@@ -120,7 +120,8 @@ class Loop:
     def run(self, size: int, count: int, sharded: Sharded | None, *operands: Any) -> list[Any]:
         """With `sharded`, each device loops over its own examples, and sums meet once, afterwards."""
         keys = [(value, part) for value in self.operands for part in sorted(self.whole_parts(value), key=str)]
-        given = [operands[self.operands.index(value)] for value, _ in keys]
+        arrays = {v: x if v.constant is None else jnp.asarray(x) for v, x in zip(self.operands, operands, strict=True)}
+        given = [arrays[value] for value, _ in keys]
         if sharded is None:
             return self._looped(dict(zip(keys, given, strict=True)), size, count, None)
 
@@ -443,7 +444,7 @@ def _channels_last(convolve: Callable[..., Sequence[Any]], operands: Sequence[An
     """Inside a loop, XLA's fast conv for the CPU takes only this layout. Any other is some twenty times slower."""
     numbers = params["dimension_numbers"]
     (batch, features, *sides), (outer, inner, *window), result = numbers
-    x, w = operands[0].transpose(batch, *sides, features), operands[1].transpose(*window, inner, outer)
+    x, w = lax.transpose(operands[0], (batch, *sides, features)), lax.transpose(operands[1], (*window, inner, outer))
     last = len(sides) + 1
     image, kernel = (0, last, *range(1, last)), (last, last - 1, *range(last - 1))
     changed = {"dimension_numbers": type(numbers)(image, kernel, image)}
