@@ -243,6 +243,9 @@ def test_nnx_models_are_left_whole(kernel):
     assert report["plan"]["batch"]["names"] == ["images"]
     assert "optimiser state" in [share["name"] for share in report["plan"]["shares"]]
     assert check(kernel, "closure(images)")["plan"]["need"] == report["plan"]["need"]
+    if kernel.value("hasattr(nnx, 'cached_partial')"):
+        kernel.ok("cached = nnx.cached_partial(nnx_step, model, optimiser)")
+        assert check(kernel, "cached(images)")["plan"]["need"] == report["plan"]["need"]
     assert kernel.value("values() == before")
     kernel.ok("closure(images)")
     assert kernel.value("values() != before")

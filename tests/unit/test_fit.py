@@ -329,3 +329,29 @@ def test_two_processes_with_unequal_memory_choose_one_program_with_no_new_traffi
         for child in children:
             child.kill()
     assert (first == second, first.startswith(" 1 [False, False, False]")) == (True, True), (first, second)
+
+
+@pytest.mark.each_jax
+@pytest.mark.filterwarnings("error:convmagic")
+def test_arrays_that_it_closes_over_and_weak_types_survive_later_calls():
+    x, mask = jnp.asarray(X), numbers(ROWS, 1)
+    step = jax.jit(lambda weights, rate: (jax.grad(lambda weights: loss(weights, x * mask))(weights), rate * 2))
+    expected, fitted = step(WEIGHTS, 0.5), halved(step, WEIGHTS, 0.5)
+    for call in (fitted, fitted, fitted.lower(WEIGHTS, 0.5).compile()):
+        assert_same(results := call(WEIGHTS, 0.5), expected)
+        assert results[1].weak_type == expected[1].weak_type
+
+
+@pytest.mark.filterwarnings("error:convmagic")
+def test_a_mutable_array_is_updated_once():
+    count = jax.new_ref(jnp.zeros(()))
+
+    @jax.jit
+    def step(weights, x, count):
+        count[...] += 1
+        return jax.grad(loss)(weights, x)
+
+    fitted = convmagic.fit(step, planned(jax.jit(jax.grad(loss)), WEIGHTS, X) // 2)
+    for _ in range(2):
+        assert_same(fitted(WEIGHTS, X, count), step(WEIGHTS, X, count))
+    assert count[...] == 4

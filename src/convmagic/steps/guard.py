@@ -58,7 +58,7 @@ def guarded(placeholders: bool) -> Iterator[None]:
                     stop(frame, "change a variable or an object")
             elif placeholders and frame.f_code.co_name in _KERAS_LOOPS and "keras" in frame.f_code.co_filename:
                 stop(frame, "start a Keras loop")
-            elif placeholders and "nnx/transforms" in frame.f_code.co_filename and _has_a_real_model(frame):
+            elif placeholders and "flax/nnx" in frame.f_code.co_filename and _takes_a_real_model_apart(frame):
                 stop(frame, "change a model")
             elif caller is entry or (caller and _is_users(caller.f_code.co_filename)):
                 judge(frame, str(frame.f_globals.get("__name__")), frame.f_code.co_name, None)
@@ -123,8 +123,10 @@ def _library_of(kind: type) -> str:
     return next((base.__module__ for base in kind.__mro__ if base.__module__ != "__main__"), "builtins")
 
 
-def _has_a_real_model(frame: FrameType) -> bool:
+def _takes_a_real_model_apart(frame: FrameType) -> bool:
     """NNX's transformations take a model apart to update it, and would fail before it was whole again."""
+    if "nnx/transforms" not in frame.f_code.co_filename:
+        return frame.f_code.co_name == "static_cache"  # of `nnx.cached_partial`, which holds its models
     given = frame.f_locals.get("args"), frame.f_locals.get("kwargs")
     models = sys.modules["jax"].tree.leaves(given, lambda value: hasattr(type(value), "_check_valid_context"))
     try:

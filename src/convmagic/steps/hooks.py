@@ -154,17 +154,18 @@ def _program_for(jaxpr: Any, lowering: Lowering) -> Any:
     return fitting.program_for(jaxpr, lowering, this_thread.retries)
 
 
-def _lower(real: Callable[..., Any], args: Any, **params: Any) -> Any:
+def _lower(real: Callable[..., Any], args: Any, *more: Any, **params: Any) -> Any:
     __tracebackhide__ = True
-    policy = current_policy()
-    if params["lowering_platforms"] is None and (policy or _watchers or marks or this_thread.listener):
-        args, own = list(args), params["jaxpr"]
-        params["jaxpr"] = _program_for(own, Lowering.of(args, params, policy))
-        if params["jaxpr"] is not own:
-            from convmagic.steps.call import barrier_options
+    policy, lowering, args = current_policy(), None, list(args)
+    if params.get("lowering_platforms", ()) is None and (policy or _watchers or marks or this_thread.listener):
+        with contextlib.suppress(Exception):  # a call of a kind that is not known here runs as it is
+            lowering = Lowering.of(args, params, policy)
+    if lowering and (program := _program_for(params["jaxpr"], lowering)) is not params["jaxpr"]:
+        from convmagic.steps.call import barrier_options
 
-            params["compiler_options_kvs"] += tuple(barrier_options().items())
-    return real(args, **params)
+        params["jaxpr"] = program
+        params["compiler_options_kvs"] += tuple(barrier_options().items())
+    return real(args, *more, **params)
 
 
 def _lower_pmap(real: Callable[..., Any], *args: Any, **params: Any) -> Any:

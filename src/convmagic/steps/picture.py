@@ -23,15 +23,15 @@ _PART = (
 
 def with_picture(plan: Plan, need: Need, groups: dict[Value, str], layers: Layers) -> Plan:
     """`groups` says where each of the inputs and results counts."""
-    books, planned = need.account, need.planned()
-    curve, fixed = books.curve(), books.fixed()
+    usage, planned = need.account, need.planned()
+    curve, fixed = usage.curve(), usage.fixed()
     top = int(curve.argmax())
-    alive = [life for life in books.lifetimes if life.start <= top <= life.end]
+    alive = [life for life in usage.lifetimes if life.start <= top <= life.end]
     block_of = _blocks({layers[life.makers[-1]] for life in alive if life.makers and life.makers[-1] in layers})
     blocks: dict[str, Counter[tuple[str, Place | None]]] = defaultdict(Counter)
     lines, activations = Counter[Place](), Counter[str]()
     for life in alive:
-        if books.is_fixed(life):
+        if usage.is_fixed(life):
             name = groups.get(life.value, "arrays that the step closes over")
             blocks[name][name, None] += life.value.bytes
             continue
@@ -52,7 +52,7 @@ def with_picture(plan: Plan, need: Need, groups: dict[Value, str], layers: Layer
     points = (clock * (_POINTS - 1) / max(clock[-1], 1)).astype(int)
     first, last = np.searchsorted(points, range(_POINTS)), np.searchsorted(points, range(_POINTS), "right")
     used = [curve[min(a, b - 1) : b].max() if b else fixed for a, b in zip(first, last, strict=True)]
-    turn = next((at for at, ops in enumerate(books.moments) if any(op.backward for op in ops)), None)
+    turn = next((at for at, ops in enumerate(usage.moments) if any(op.backward for op in ops)), None)
     return replace(
         plan,
         curve=tuple(round(fixed + need.extra + (value - fixed) * need.scale) for value in used),

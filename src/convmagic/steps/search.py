@@ -50,8 +50,8 @@ class Version:
     @property
     def obstacle(self) -> Op | None:
         """The operation at its peak."""
-        books = self.need.account
-        return books.moments[min(int(books.curve().argmax()), len(books.moments) - 1)][-1] if books.moments else None
+        usage = self.need.account
+        return usage.moments[min(int(usage.curve().argmax()), len(usage.moments) - 1)][-1] if usage.moments else None
 
 
 def as_written(call: Call, on_gpu: bool) -> Version:
@@ -90,23 +90,23 @@ def search(call: Call, plain: Version, budget: int, asks_xla: bool) -> Version:
 
 def _within(call: Call, plain: Version, goal: Goal) -> tuple[Version, bool]:
     """Also says whether the account has reached the goal."""
-    version, books = plain, plain.need.account
+    version, usage = plain, plain.need.account
     for _ in range(_MOST_ROUNDS):
-        found = _least_work(books.program, goal)
+        found = _least_work(usage.program, goal)
         is_enough = found.peak <= goal.peak
-        if found.program is books.program:
+        if found.program is usage.program:
             return version, is_enough
-        if not is_enough and found.peak - found.fixed() > (books.peak - books.fixed()) * _PROGRESS:
+        if not is_enough and found.peak - found.fixed() > (usage.peak - usage.fixed()) * _PROGRESS:
             break
         ops = list(found.program.every_op())
         changes = [op.estimate.change for op in ops if op.estimate and op.estimate.change]
         changes += [_RECOMPUTED] * any(op.again for op in ops)
-        work, jaxpr = version.work * found.work / max(books.work, 1), call.staged(found.program)
-        books = goal.account(program := call.read(jaxpr))
+        work, jaxpr = version.work * found.work / max(usage.work, 1), call.staged(found.program)
+        usage = goal.account(program := call.read(jaxpr))
         is_one_gpu = goal.on_gpu and not any(call.lowering.shardings)
         if is_one_gpu and (faster := with_grouped_gradients_split(program)) is not program:
-            books = goal.account(call.read(jaxpr := call.staged(faster)))
-        version = Version(jaxpr, Need(books, goal.on_gpu), work, tuple(dict.fromkeys([*version.changes, *changes])))
+            usage = goal.account(call.read(jaxpr := call.staged(faster)))
+        version = Version(jaxpr, Need(usage, goal.on_gpu), work, tuple(dict.fromkeys([*version.changes, *changes])))
         if is_enough:
             return version, True
     return version, False
@@ -116,10 +116,10 @@ def _least_work(program: Program, goal: Goal) -> Account:
     tried = [goal.account(program)]
 
     def best(accounts: list[Account]) -> Account:
-        return min(accounts, key=lambda books: (max(books.peak, goal.peak), books.work))
+        return min(accounts, key=lambda usage: (max(usage.peak, goal.peak), usage.work))
 
     def add(rewrite: Rewrite, start: Account) -> Account:
-        work = min((books.work for books in tried if books.peak <= goal.peak), default=goal.work)
+        work = min((usage.work for usage in tried if usage.peak <= goal.peak), default=goal.work)
         found = list(rewrite(start.program, replace(goal, work=work))) if start.peak > goal.peak else []
         tried.extend(found)
         return best([start, *found])
@@ -134,8 +134,8 @@ def _least_work(program: Program, goal: Goal) -> Account:
 
 def _in_bodies(program: Program, goal: Goal) -> list[Account]:
     """Rewrites each loop, branch and `shard_map` by itself, within what the rest leaves it."""
-    books, ops = goal.account(program), list(program.ops)
-    levels = list(zip(books.moments, books.curve(), strict=False))
+    usage, ops = goal.account(program), list(program.ops)
+    levels = list(zip(usage.moments, usage.curve(), strict=False))
     beside = {moment[0]: level for moment, level in levels if len(moment) == 1}
     too_high = {moment[0] for moment, level in levels if len(moment) > 1 and level > goal.peak}
     for at, op in enumerate(ops):

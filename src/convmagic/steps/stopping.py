@@ -12,9 +12,10 @@ import numpy as np
 
 from convmagic.model.gpu_memory import gpu_memory
 from convmagic.probes import system
-from convmagic.probes.attempts import attempt
+from convmagic.probes.attempts import attempt, in_thread
 from convmagic.steps.need import readings
 
+_LONGEST_WAIT = 10  # seconds, as XLA's own allocator waits. Inside a callback, that work may be waiting for this call.
 _TOUCHED = 0.9  # the least share of a plan's RAM that a program writes to. Linux lends the rest for nothing.
 
 
@@ -32,8 +33,7 @@ def reason_to_stop(executable: Any, stats: Any, args: Sequence[Any]) -> str | No
         return None
     # Earlier work, and cycles of dead objects, may still hold memory.
     gc.collect()
-    for array in jax.live_arrays():
-        attempt(array.block_until_ready)
+    in_thread(lambda: [attempt(array.block_until_ready) for array in jax.live_arrays()], _LONGEST_WAIT)
     if not cannot_fit():
         return None
     said = f"while trying to allocate {need} bytes." if device.platform == "gpu" else f"allocating {need} bytes."

@@ -92,7 +92,7 @@ def split(program: Program, goal: Goal) -> Iterator[Account]:
         plans: list[tuple[Account, _Plan]] = []
         for regions in _choices(version, goal):
             plan = _Plan(version, regions, goal)
-            fewest = min((own.most_passes for books, own in plans if books.peak <= goal.peak), default=math.inf)
+            fewest = min((own.most_passes for usage, own in plans if usage.peak <= goal.peak), default=math.inf)
             is_no_better = plan.most_passes >= max(fewest, _MANY_PASSES)
             if work * (1 + _LEAST_WORK_A_LOOP * (plan.most_passes - 2)) < goal.work and not is_no_better:
                 plans.append((result := plan.account(), plan))
