@@ -53,11 +53,12 @@ def test_from_a_failing_conv_to_a_cured_kernel(lab, open_notebook, app):
 
 
 def test_a_click_during_a_cell_changes_nothing_and_memory_keeps_moving(lab, open_notebook):
-    busy = "import os, time\nresult = 'kept'\nwhile not os.path.exists('go'): time.sleep(0.05)"
+    busy = "import os, time\nresult = 'kept'; print('has begun')\nwhile not os.path.exists('go'): time.sleep(0.05)"
     notebook = open_notebook(LOAD, FAIL, busy, "time.sleep(1); print(result)")
     notebook.run(0, 1)
     expect(notebook.card.locator(".cm-now")).to_be_visible()
     notebook.run(2, wait=False)
+    expect(notebook.output(2)).to_contain_text("has begun")
     (lab.folder / "neighbour.txt").write_text(str(9 * 2**30))
     expect(notebook.card.locator("[data-part=process]")).to_contain_text("9 GiB")
     notebook.button("Restart with a smaller pool").click()

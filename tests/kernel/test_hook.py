@@ -145,6 +145,7 @@ def test_other_errors_are_untouched(start_kernel):
     ]
     # XLA puts the whole Python stack into a failed callback's message, and the hooks are on it.
     shown, varying = [], r'ipykernel_\d+|  File "[^"]*steps/hooks.py", line \d+, in \w+\n'
+    varying += r"|(?<=skipping hidden )\d+" * (sys.version_info < (3, 11))  # there a frame cannot leave a traceback
     for first_cell in ("pass", "%load_ext convmagic"):
         kernel = start_kernel(load=False, JAX_PLATFORMS="cpu")
         kernel.ok(first_cell)
