@@ -13,6 +13,7 @@ import jax
 
 from convmagic.model.units import release
 from convmagic.probes.attempts import in_thread
+from convmagic.probes.program import same_name
 from convmagic.steps import hooks
 from convmagic.steps.hooks import Lowering, Policy
 from convmagic.steps.need import XlaPlan
@@ -139,10 +140,9 @@ def failed_call(error: BaseException) -> Call | None:
 
 
 def call_named(name: str) -> Call | None:
-    """The newest. JAX and XLA differ in a name's punctuation."""
-    words = re.findall(r"[^\W_]+", name)
+    """The newest."""
     calls = reversed(list(hooks.lowered.items()))
-    return next((Call(*pair) for pair in calls if re.findall(r"[^\W_]+", pair[1].name) == words), None)
+    return next((Call(*pair) for pair in calls if same_name(pair[1].name, name)), None)
 
 
 def _constants(program: Program) -> list[Value]:
