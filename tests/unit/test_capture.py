@@ -178,3 +178,28 @@ def test_the_peak_totals_by_block_and_by_line():
     assert {row.name for row in blocks} >= {f"Net/Block_{n}" for n in range(11)}
     assert all(sum(part.bytes for part in row.parts) == pytest.approx(row.bytes, rel=0.05) for row in blocks)
     assert plan.lines[0].bytes > sum(row.bytes for row in blocks) * 0.7
+
+
+@pytest.mark.each_python
+def test_neither_a_second_name_nor_a_finally_lets_a_placeholder_out(tmp_path):
+    state, history, path = {"w": W}, [], tmp_path / "saved"
+    path.write_text("trained")
+
+    def storing(x):
+        own = state
+        own["w"] = update(own["w"], x)
+
+    def appending(x):
+        own = history
+        own.append(update(W, x))
+
+    def saving(w, x):
+        try:
+            print(w := update(w, x))
+        finally:
+            path.write_text(str(w))
+
+    assert plan_of(storing, X).need == plan_of(appending, X).need == plan_of(update, W, X).need
+    with pytest.raises(CallError, match="finally"):
+        plan_of(saving, W, X)
+    assert (state["w"] is W, history, path.read_text()) == (True, [], "trained")

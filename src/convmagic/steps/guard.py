@@ -7,6 +7,7 @@ import contextlib
 import dis
 import functools
 import inspect
+import itertools
 import sys
 import traceback
 from collections.abc import Iterator
@@ -54,7 +55,9 @@ def guarded(placeholders: bool) -> Iterator[None]:
         if event == "call":
             caller = frame.f_back
             if _is_users(frame.f_code.co_filename):
-                if placeholders and _changes_objects(frame.f_code):
+                if not frame.f_code.co_flags & inspect.CO_GENERATOR and _has_finally(frame.f_code):
+                    stop(frame, "enter a try whose finally could save something")
+                elif placeholders and _changes_objects(frame.f_code):
                     stop(frame, "change a variable or an object")
             elif placeholders and frame.f_code.co_name in _KERAS_LOOPS and "keras" in frame.f_code.co_filename:
                 stop(frame, "start a Keras loop")
@@ -137,11 +140,31 @@ def _takes_a_real_model_apart(frame: FrameType) -> bool:
     return False
 
 
-def _own_variables(code: CodeType) -> tuple[str, ...]:
-    """Those that it has not been given."""
-    given = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-    given = given[1:] if code.co_name in ("__init__", "__post_init__", "setup") else given
-    return tuple(name for name in (*code.co_varnames, *code.co_cellvars) if name not in given)
+@functools.lru_cache(4096)
+def _own_variables(code: CodeType) -> frozenset[str]:
+    """Those that only ever hold a container of its own making. Any other may be a second name for the user's state."""
+    count = code.co_argcount + code.co_kwonlyargcount
+    is_new = code.co_name in ("__init__", "__post_init__", "setup")
+    made, others = set(code.co_varnames[:is_new]), set(code.co_varnames[is_new:count])
+    for before, instruction in itertools.pairwise(dis.get_instructions(code)):
+        if instruction.opname.startswith(("STORE_FAST", "STORE_DEREF")):
+            names = instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
+            names = names[:1] if "LOAD" in instruction.opname else names
+            is_built = before.opname.startswith(("BUILD_", "LIST_EXTEND", "DICT_UPDATE")) and len(names) == 1
+            (made if is_built else others).update(names)
+    return frozenset(made - others)
+
+
+@functools.lru_cache(4096)
+def _has_finally(code: CodeType) -> bool:
+    """Or a bare `except`. Python drops a profiler that has raised, so such a block would run unguarded."""
+    instructions = list(dis.get_instructions(code))
+    names = [instruction.opname for instruction in instructions]
+    harmless = {"WITH_EXCEPT_START", "CHECK_EXC_MATCH"}
+    if any(name == "PUSH_EXC_INFO" and harmless.isdisjoint(names[at : at + 6]) for at, name in enumerate(names)):
+        return True
+    handlers = {own.argval for own in instructions if own.opname == "SETUP_FINALLY"}  # before Python 3.11
+    return any(own.offset in handlers and own.opname != "DUP_TOP" for own in instructions)
 
 
 def _is_local(value: Any, frame: FrameType) -> bool:
