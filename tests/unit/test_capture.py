@@ -1,6 +1,7 @@
 """A check runs the user's Python once at most, spoils nothing, and finds the batch from the program."""
 
 import concurrent.futures
+import contextlib
 import os
 import sqlite3
 
@@ -200,6 +201,79 @@ def test_neither_a_second_name_nor_a_finally_lets_a_placeholder_out(tmp_path):
             path.write_text(str(w))
 
     assert plan_of(storing, X).need == plan_of(appending, X).need == plan_of(update, W, X).need
-    with pytest.raises(CallError, match="finally"):
-        plan_of(saving, W, X)
+    assert plan_of(saving, W, X).partial
     assert (state["w"] is W, history, path.read_text()) == (True, [], "trained")
+
+
+@pytest.mark.each_python
+@pytest.mark.parametrize("changes_objects", [False, True], ids=["placeholders", "real values"])
+def test_nothing_is_saved_as_the_stopped_call_unwinds(tmp_path, changes_objects):
+    database, state = sqlite3.connect(":memory:"), {}
+    database.executescript("create table runs (n); insert into runs values (1)")
+    (path := tmp_path / "saved").write_text("trained")
+
+    class Saver:
+        def __enter__(self):
+            pass
+
+        def __exit__(self, *_):
+            database.execute("delete from runs")
+
+    @contextlib.contextmanager
+    def saver():
+        try:
+            yield
+        finally:
+            database.execute("delete from runs")
+
+    def train(w, x):
+        with contextlib.ExitStack() as stack:
+            stack.callback(path.write_text, "untrained")
+            with Saver(), saver(), Saver():
+                print(update(w, x))
+
+    def counting(w, x):
+        state["runs"] = 1
+        train(w, x)
+
+    assert plan_of(counting if changes_objects else train, W, X).need == plan_of(update, W, X).need
+    assert (database.execute("select * from runs").fetchall(), path.read_text()) == ([(1,)], "trained")
+
+
+@pytest.mark.each_python
+def test_a_generator_may_read_but_neither_write_nor_train(tmp_path):
+    np.save(path := tmp_path / "saved.npy", X)
+    state = {"w": W}
+
+    def reading():
+        yield np.load(path)
+
+    def wiping():
+        np.save(path, 0)
+        yield X
+
+    def training():
+        state["w"] = update(W, X)
+        yield X
+
+    def run(batches):
+        for x in batches():
+            state["w"] = update(W, x)
+
+    assert plan_of(run, reading).need == plan_of(run, training).need
+    with pytest.raises(CallError, match="change a file"):
+        plan_of(run, wiping)
+    assert (state["w"] is W, np.load(path).shape) == (True, X.shape)
+
+
+@pytest.mark.each_python
+def test_a_loop_that_tries_again_after_anything_is_refused():
+    def stubborn(w, x):
+        while True:
+            try:
+                return print(update(w, x))
+            except:  # noqa: E722
+                continue
+
+    with pytest.raises(CallError, match="bare except"):
+        plan_of(stubborn, W, X)

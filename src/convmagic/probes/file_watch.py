@@ -1,6 +1,6 @@
 """Hears Python write and remove files, through an audit hook.
 
-Python cannot take such a hook off again, so a kernel gets one, which does nothing outside a watched cell.
+Python cannot take such a hook off again, so a watch is made once, and does nothing until it begins.
 """
 
 import os
@@ -17,12 +17,13 @@ _DESTROYER = r"(?:^|[\s;&|/])(?:rm|mv|cp|rsync|tar|unzip|dd|truncate|shred)\s([^
 
 
 class FileWatch:
-    def __init__(self, ipython_folder: str) -> None:
+    def __init__(self, *own_folders: str) -> None:
+        """Files in `own_folders` are the host's."""
         self.guard: Callable[[str, bool], None] | None = None  # is given a path, and whether it is only appended to
         self._changed: dict[str, None] | None = None
         self._downloading = False
         caches = [os.path.expanduser(f"~/{name}") for name in (".cache", ".config", ".keras", ".nv", ".triton")]
-        self._machines = tuple(f"{folder}/" for folder in (*caches, ipython_folder, "/proc", "/sys"))
+        self._machines = tuple(f"{folder}/" for folder in (*caches, *own_folders, "/proc", "/sys"))
         events, hear = frozenset(("open", _DOWNLOAD, *_PATH_EVENTS, *_COMMAND_EVENTS)), self._hear
 
         def hook(event: str, arguments: tuple[Any, ...]) -> None:

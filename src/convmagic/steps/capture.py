@@ -160,9 +160,13 @@ def _step_in(closed: Any, arguments: Arguments, is_whole: bool) -> Captured | No
     return Captured(step) if _is_step(step) and not step.is_jaxs_own and (is_alone or not is_whole) else None
 
 
+def _trains(call: Call) -> bool:
+    return bool(call.donated) or any(op.backward for op in call.program.every_op())
+
+
 def _is_step(call: Call) -> bool:
     """Unlike making a key or scaling a batch."""
-    if call.donated or any(op.backward or op.name in (CONV, DOT) for op in call.program.every_op()):
+    if _trains(call) or any(op.name in (CONV, DOT) for op in call.program.every_op()):
         return True
     return not call.is_jaxs_own and account(call.program).peak >= hooks.SMALL
 
@@ -172,7 +176,8 @@ def _run_up_to_the_step(function: Callable[..., Any], arguments: Arguments) -> C
     entry = sys._getframe()
 
     def hear(jaxpr: Any, lowering: Lowering) -> None:
-        if not in_a_generator(callers(sys._getframe(), entry)) and _is_step(call := Call(jaxpr, lowering)):
+        call, is_loading = Call(jaxpr, lowering), in_a_generator(callers(sys._getframe(), entry))
+        if _trains(call) if is_loading else _is_step(call):
             found.extend([] if call.is_jaxs_own else [call])
             raise Stopped("compute outside any jit")
 

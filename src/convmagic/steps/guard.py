@@ -8,7 +8,10 @@ import dis
 import functools
 import inspect
 import itertools
+import os
+import re
 import sys
+import threading
 import traceback
 from collections.abc import Iterator
 from types import CodeType, FrameType
@@ -16,6 +19,7 @@ from typing import Any
 
 from convmagic.model.convs import Place
 from convmagic.probes import jax_private
+from convmagic.probes.file_watch import FileWatch
 
 _COMPUTING = frozenset(
     """abc builtins chex collections contextlib convmagic copy dataclasses diffrax einops enum equinox flax functools
@@ -27,6 +31,7 @@ _STORING = frozenset(
     "h5py io orbax os pathlib pickle posix safetensors shutil sqlite3 subprocess tensorstore zarr".split()  # noqa: SIM905
 )
 _LOOKING = frozenset(("exists", "fspath", "get", "getenv", "join", "__getitem__", "__contains__", "__truediv__"))
+_WRITING = re.compile(r"(?i)save|write|dump|create|delete|execute|commit|__setitem__")
 _FRAMEWORKS = {"torch": "PyTorch", "tensorflow": "TensorFlow"}
 _CHANGING = frozenset(
     "add append appendleft clear discard extend fill insert pop popitem popleft remove setdefault sort update".split()  # noqa: SIM905
@@ -55,8 +60,8 @@ def guarded(placeholders: bool) -> Iterator[None]:
         if event == "call":
             caller = frame.f_back
             if _is_users(frame.f_code.co_filename):
-                if not frame.f_code.co_flags & inspect.CO_GENERATOR and _has_finally(frame.f_code):
-                    stop(frame, "enter a try whose finally could save something")
+                if not frame.f_code.co_flags & inspect.CO_GENERATOR and _catches_everything(frame.f_code):
+                    stop(frame, "enter a try with a bare except, which would go on after the check")
                 elif placeholders and _changes_objects(frame.f_code):
                     stop(frame, "change a variable or an object")
             elif placeholders and frame.f_code.co_name in _KERAS_LOOPS and "keras" in frame.f_code.co_filename:
@@ -75,35 +80,55 @@ def guarded(placeholders: bool) -> Iterator[None]:
 
     def judge(frame: FrameType, module: str, name: str, owner: Any) -> None:
         package = module.partition(".")[0].lstrip("_").replace("frozen_importlib", "importlib")
+        writes = bool(_WRITING.search(name)) and package not in allowed
         if package in _STORING or name in ("tofile", "dump"):
             if name not in _LOOKING:
-                stop(frame, f"use {'a file' if package == 'io' else package}", also_in_jit=True)
+                stop(frame, f"use {'a file' if package == 'io' else package}", also_in_jit=True, writes=writes)
         elif package == "keras" and sys.modules["keras"].backend.backend() != "jax":
             stop(frame, "use Keras", framework=_FRAMEWORKS.get(sys.modules["keras"].backend.backend(), "NumPy"))
         elif package not in allowed:
             if name not in ("__iter__", "__next__", "__len__", "__getitem__") or placeholders:  # a data loader's
-                stop(frame, f"use {package}", framework=_FRAMEWORKS.get(package))
+                stop(frame, f"use {package}", writes=writes, framework=_FRAMEWORKS.get(package))
         elif placeholders and name in ("next", "print", "setattr"):
             stop(frame, f"call {name}")
         elif placeholders and name in _CHANGING and not inspect.ismodule(owner) and not _is_local(owner, frame):
             stop(frame, "change an object")
 
-    def stop(frame: FrameType, what: str, also_in_jit: bool = False, framework: str | None = None) -> None:
+    def stop(
+        frame: FrameType, what: str, also_in_jit: bool = False, writes: bool = False, framework: str | None = None
+    ) -> None:
         frames = callers(frame, entry)
         modules = {str(own.f_globals.get("__name__")) for own in frames}
-        # An exception would end a generator for good. Under a jit, the real call's own tracing does the same.
+        # Under a jit, the real call's own tracing does the same.
         is_traced = jax_private.module_of("trace_to_jaxpr_dynamic") in modules
         if "importlib._bootstrap" in modules or (is_traced and not also_in_jit):
             return
-        if placeholders or not in_a_generator(frames[1:]):
+        if placeholders or writes or not in_a_generator(frames[1:]):
+            # Python drops a profiler that raises. A tracer hears the exception pass, before any `__exit__` runs.
+            sys.settrace(lambda *_: None)
+            for own in frames:
+                own.f_trace = lambda *_: sys.setprofile(hear)
             raise Stopped(what, framework)
 
-    before = sys.getprofile()
+    def before_writing(path: str, _: bool) -> None:
+        if threading.get_ident() == thread and os.path.lexists(path):
+            stop(sys._getframe(), "change a file", also_in_jit=True, writes=True)
+
+    before, files, thread = (sys.getprofile(), sys.gettrace()), _file_watch(), threading.get_ident()
+    files.guard = before_writing
+    files.begin()
     sys.setprofile(hear)
     try:
         yield
     finally:
-        sys.setprofile(before)
+        sys.setprofile(before[0])
+        sys.settrace(before[1])
+        files.end()
+
+
+@functools.cache
+def _file_watch() -> FileWatch:
+    return FileWatch()
 
 
 def callers(frame: FrameType, entry: FrameType) -> list[FrameType]:
@@ -112,7 +137,9 @@ def callers(frame: FrameType, entry: FrameType) -> list[FrameType]:
 
 
 def in_a_generator(frames: list[FrameType]) -> bool:
-    return any(frame.f_code.co_flags & inspect.CO_GENERATOR for frame in frames)
+    """Such as a data loader's, which an exception would end for good. A context manager's does not count."""
+    generators = (frame for frame in frames if frame.f_code.co_flags & inspect.CO_GENERATOR)
+    return any(frame.f_back and frame.f_back.f_globals is not vars(contextlib) for frame in generators)
 
 
 @functools.lru_cache(4096)
@@ -156,15 +183,16 @@ def _own_variables(code: CodeType) -> frozenset[str]:
 
 
 @functools.lru_cache(4096)
-def _has_finally(code: CodeType) -> bool:
-    """Or a bare `except`. Python drops a profiler that has raised, so such a block would run unguarded."""
+def _catches_everything(code: CodeType) -> bool:
+    """A loop that tries again after any exception would never let the check end."""
     instructions = list(dis.get_instructions(code))
-    names = [instruction.opname for instruction in instructions]
-    harmless = {"WITH_EXCEPT_START", "CHECK_EXC_MATCH"}
-    if any(name == "PUSH_EXC_INFO" and harmless.isdisjoint(names[at : at + 6]) for at, name in enumerate(names)):
-        return True
     handlers = {own.argval for own in instructions if own.opname == "SETUP_FINALLY"}  # before Python 3.11
-    return any(own.offset in handlers and own.opname != "DUP_TOP" for own in instructions)
+    is_bare = (
+        (own.opname, after.opname) == ("PUSH_EXC_INFO", "POP_TOP")
+        or (own.offset in handlers and own.opname == "POP_TOP")
+        for own, after in itertools.pairwise(instructions)
+    )
+    return any(is_bare) or "BaseException" in code.co_names
 
 
 def _is_local(value: Any, frame: FrameType) -> bool:
