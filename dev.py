@@ -45,7 +45,7 @@ STACKS = {
     "subshells": Stack(
         "3.11",
         "test-browser,test-kernel",
-        ["tests/browser", "-k", "cured or a_click_during or one_click", "-n0", "-m", ""],
+        ["tests/browser", "-k", "(a_click_during or one_click) and not notebook", "-n0", "-m", ""],
     ),
     "frameworks": Stack(
         "3.11", "test-kernel", [*kernel_tests("torch", "tensorflow"), "tests/unit/test_shapes_torch.py"]

@@ -1,3 +1,4 @@
+import os
 from importlib.metadata import version
 
 import pytest
@@ -5,6 +6,10 @@ from hypothesis import settings
 from support import fake_gpu
 from support.kernel import Kernel
 
+from convmagic.model.units import release
+
+if release(version("jax")) >= (0, 8):  # compiling takes most of the time. JAX 0.7.2 miscompiles some loops with this.
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 settings.register_profile("seeded", derandomize=True, max_examples=150, deadline=None, database=None)
 settings.load_profile("seeded")
 

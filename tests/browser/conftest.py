@@ -10,15 +10,17 @@ def lab(tmp_path_factory):
 
 @pytest.fixture
 def open_notebook(lab, request):
-    opened, failures = [], request.session.testsfailed
+    opened, failures, files = [], request.session.testsfailed, set(lab.folder.iterdir())
 
     def open_notebook(*sources, **options):
         opened.append(lab.open(*sources, **options))
         return opened[-1]
 
     yield open_notebook
-    (lab.folder / "neighbour.txt").unlink(missing_ok=True)
     for notebook in opened:
         notebook.close()
+    for path in set(lab.folder.iterdir()) - files:  # cells wait for files, and the next test has the same folder
+        if path.is_file() and path.suffix != ".ipynb":
+            path.unlink()
     if request.session.testsfailed > failures:  # it may have left a dialog or a theme behind
         lab.drop_shared_page()

@@ -34,8 +34,6 @@ def test_one_click_trains_and_the_kept_fix_outlasts_an_ordinary_restart(lab, ope
         "    while at == 2 and not os.path.exists('go'): time.sleep(0.05)\nprint('trained' + '\\n.' * 100)"
     )
     cells = LOAD, "open('written', 'a').write('x');", f"{fake_gpu.training_cell(batch=2)}\n{loop}", "pass"
-    for name in ("go", "written"):
-        (lab.folder / name).unlink(missing_ok=True)
     notebook = open_notebook(*cells, app=app, viewport=LAPTOP)
     notebook.run(0, 1)
     notebook.command("notebook:move-cursor-down")

@@ -6,7 +6,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 from support import fake_gpu, gallery
 from support.kernel import Kernel
-from support.lab import find_chromium
+from support.lab import launch_chromium
 from support.output_frame import OutputFrame
 
 pytestmark = [pytest.mark.browser, pytest.mark.timeout(300), pytest.mark.xdist_group("frames")]
@@ -18,7 +18,7 @@ FAIL = f"import os; os.write(2, {RECORD.encode()!r} * 50); fake_gpu.fail('headro
 @pytest.fixture(scope="module")
 def browser():
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=find_chromium())
+        yield launch_chromium(playwright)
 
 
 @pytest.fixture(scope="module")

@@ -30,7 +30,8 @@ def can_fit(kernel):
 
 
 @pytest.mark.each_jax
-def test_a_call_beyond_the_real_ram_is_stopped_with_its_donated_argument_whole(kernel):
+def test_a_call_beyond_the_real_ram_is_stopped_with_its_donated_argument_whole(start_kernel):
+    kernel = start_kernel(fresh=True, JAX_PLATFORMS="cpu")
     kernel.ok(
         "import jax, jax.numpy as jnp\nw = jnp.ones(1000)\n"
         "huge = jax.jit(lambda w, v: w + jnp.sort(jnp.outer(v, v), axis=0)[:, 7].sum(), donate_argnums=0)"

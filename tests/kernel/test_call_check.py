@@ -202,8 +202,8 @@ def test_shapes_inside_shard_map_are_not_divided_again(kernel):
 
 @pytest.mark.soak
 def test_resnet_50(kernel):
-    kernel.ok("from support.models import training\ntrain, state, batch = training('resnet50', 4)\nram(1100)")
-    report = check(kernel, "train(state, batch)")
+    kernel.ok("from support.models import training\ntrain, state, batch = training('resnet50', 4)")
+    report = check(kernel, "--memory 16GiB train(state, batch)")
     assert len(report["convs"]) == 53 * 3 - 1
     assert report["convs"][1]["layer"] == "ResNet50/Bottleneck_0/Conv_0"
     assert report["plan"]["batch"]["names"] == ["batch['image']", "batch['label']"]

@@ -47,7 +47,7 @@ def revive(kernel):
 @pytest.mark.each_jax
 @hears_compilations
 def test_the_conv_is_stopped_with_the_ordinary_card_and_its_button_cures(start):
-    kernel = start()
+    kernel = start(fresh=True)
     cell = kernel.run(START.format("") + TRAIN)  # imports JAX in the very cell that compiles
     report = kernel.report()
     assert (cell.status, len(cell.cards), report["cause"]) == ("error", 1, "headroom")

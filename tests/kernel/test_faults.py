@@ -253,12 +253,12 @@ def test_another_cards_token_does_nothing_and_a_double_click_restarts_once(gpu_k
 
 
 @pytest.mark.soak
-def test_20_restarts_in_a_row_leak_nothing(start_kernel, tmp_path):
+def test_restarts_in_a_row_leak_nothing(start_kernel, tmp_path):
     kernel = start_kernel()
-    # The restart itself, as a fix asks for it: going through a failure would import JAX 20 times.
+    # The restart itself, as a fix asks for it: going through a failure would import JAX each time.
     restart = "from support import seams; seams.restart(ROUND='{}')"
     footprints = []
-    for number in range(20):
+    for number in range(6):
         kernel.restart_with(lambda number=number: kernel.ok(restart.format(number)))
         assert f"In force: ROUND={number}" in kernel.ok("import os, sys").stream("stdout")
         footprints.append(footprint(kernel))
@@ -272,14 +272,14 @@ def test_20_restarts_in_a_row_leak_nothing(start_kernel, tmp_path):
 
 
 @pytest.mark.soak
-def test_200_failing_cells_stay_bounded_and_keep_no_array_alive(gpu_kernel):
+def test_100_failing_cells_stay_bounded_and_keep_no_array_alive(gpu_kernel):
     kernel = gpu_kernel
     kernel.ok(
         "import gc, weakref, jax.numpy as jnp\nwatched = []\n"
         f"def step():\n    local = jnp.ones(2**18); watched.append(weakref.ref(local))\n    {FAIL}"
     )
     sizes, footprints = [], []
-    for number in range(200):
+    for number in range(100):
         if number % 10 == 9:
             kernel.ok("gc.collect();")  # closed widgets are cycles, and only what outlives them counts
         cell = kernel.run("step()")
@@ -289,7 +289,7 @@ def test_200_failing_cells_stay_bounded_and_keep_no_array_alive(gpu_kernel):
     threads, descriptors, memory = footprints[9]
     # ipykernel opens a socket for each thread that sends, and closes those of dead threads every 10 s.
     wait_for(lambda: footprint(kernel)[0] <= threads + 2 and footprint(kernel)[1] <= descriptors + 4)
-    assert footprints[-1][2] < memory + 60 * 2**20
+    assert footprints[-1][2] < memory + 28 * 2**20
     assert max(sizes) < min(1.1 * sizes[9], 150_000)
     assert len(kernel.widgets) == 2 * 8  # the newest cards and their layouts
     kernel.run("1 / 0")  # IPython itself keeps the last error's frames

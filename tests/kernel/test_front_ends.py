@@ -41,7 +41,7 @@ def not_installed(colab, tmp_path):
 @pytest.mark.each_jax
 @pytest.mark.each_ipykernel
 def test_in_colab_a_failure_is_explained_cured_and_undone(colab):
-    kernel = colab()
+    kernel = colab(fresh=True)
     assert kernel.value("get_ipython().kernel.parent.transport, get_ipython().history_manager.hist_file") == (
         "ipc",
         ":memory:",

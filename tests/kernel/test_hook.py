@@ -207,7 +207,7 @@ def test_a_fault_of_ours_leaves_the_traceback_and_the_log(gpu_kernel, part):
 
 @pytest.mark.each_ipykernel
 def test_loading_is_light_repeatable_and_reversible(start_kernel):
-    kernel = start_kernel(load=False)
+    kernel = start_kernel(load=False, fresh=True)
     state = (
         "import os, sys\nshell = get_ipython()\n"
         "state = lambda: (os.fstat(2).st_ino, shell.showtraceback, shell.find_line_magic('convcheck'),"

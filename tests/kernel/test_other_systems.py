@@ -24,7 +24,7 @@ del os.getuid, os.getpgrp, os.pread, os.pwrite, os.sysconf, os.RTLD_NOLOAD, sign
 @pytest.mark.each_python
 @pytest.mark.parametrize("system", SYSTEMS)
 def test_it_loads_and_explains_a_log_and_a_failure(start_kernel, system):
-    kernel = start_kernel(load=False)
+    kernel = start_kernel(load=False, fresh=True)
     kernel.ok(WITHOUT_LINUX + SYSTEMS[system])
     assert kernel.ok("%load_ext convmagic").outputs == []
 

@@ -16,7 +16,7 @@ NEEDS_ROOM = "from support import needs_room; needs_room.conv()"
 @pytest.fixture
 def colab(start_kernel, tmp_path):
     fake_gpu.add_to_startup(tmp_path)
-    return start_kernel(load=False, like_colab=True, JAX_PLATFORMS="cpu")
+    return start_kernel(load=False, like_colab=True, fresh=True, JAX_PLATFORMS="cpu")
 
 
 def send(kernel: Kernel, command):

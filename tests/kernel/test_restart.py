@@ -154,7 +154,7 @@ def test_no_hang_keeps_a_kernel_from_restarting_or_dying(start_kernel, tmp_path)
     }
     kernels = {}
     for name, source in hangs.items():
-        kernels[name] = kernel = start_kernel(JAX_PLATFORMS="cpu")
+        kernels[name] = kernel = start_kernel(fresh=True, JAX_PLATFORMS="cpu")
         fresh_state = state_of(kernel)
         import_helpers(kernel, "hung", {name: source})
         kernel.run(f"{START}\n{FAIL}")

@@ -20,6 +20,8 @@ import zmq
 from jupyter_client import KernelManager
 from jupyter_client.kernelspec import KernelSpec
 
+from support.forking import ForkingProvisioner
+
 TESTS = Path(__file__).parents[1]
 WIDGET = "application/vnd.jupyter.widget-view+json"
 # Colab's own start-up lines run as cells too, after the extensions have loaded.
@@ -94,7 +96,8 @@ class Cell:
 
 
 class Kernel:
-    def __init__(self, folder, like_colab=False, python=sys.executable, **env):
+    def __init__(self, folder, like_colab=False, python=None, fresh=False, **env):
+        """A `fresh` one is a new process and not a fork, and so imports JAX in earnest."""
         self.folder = folder
         self.manager = KernelManager()
         if like_colab:
@@ -107,8 +110,10 @@ class Kernel:
             self.manager.cache_ports = False
             for channel in ("shell", "iopub", "stdin", "hb", "control"):
                 setattr(self.manager, f"{channel}_port", next(PORTS))
-        argv = [str(python), "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+        argv = [str(python or sys.executable), "-m", "ipykernel_launcher", "-f", "{connection_file}"]
         self.manager._kernel_spec = KernelSpec(argv=argv, language="python")
+        if not (fresh or python):
+            self.manager.provisioner = ForkingProvisioner(kernel_spec=self.manager.kernel_spec, parent=self.manager)
         self.server_log = folder / "server.log"
         self._log_file = self.server_log.open("ab")
         self.manager.start_kernel(env=kernel_env(folder, **env), cwd=str(folder), stderr=self._log_file)
@@ -125,6 +130,7 @@ class Kernel:
         self._log_file.close()
 
     def start(self, code, metadata=None, **options):
+        assert isinstance(code, str)  # ipykernel would never answer
         content = {"code": code, "silent": False, "store_history": True, "allow_stdin": True, "stop_on_error": True}
         message = self.client.session.msg("execute_request", content | options, metadata=metadata)
         self.client.shell_channel.send(message)

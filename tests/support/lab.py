@@ -17,15 +17,19 @@ from support.kernel import kernel_env, wait_for
 expect.set_options(timeout=60_000)
 
 
-def find_chromium():
-    """None lets Playwright use its own download."""
+def launch_chromium(playwright):
+    """With no path, Playwright uses its own download. Emulating a GPU would slow every page."""
     names = ("chromium", "chromium-browser", "google-chrome")
-    return os.environ.get("CONVMAGIC_CHROMIUM") or next(filter(None, map(shutil.which, names)), None)
+    path = os.environ.get("CONVMAGIC_CHROMIUM") or next(filter(None, map(shutil.which, names)), None)
+    return playwright.chromium.launch(executable_path=path, args=["--disable-gpu", "--disable-software-rasterizer"])
 
 
 @contextlib.contextmanager
 def running_lab(folder):
     fake_gpu.add_to_startup(folder)
+    # A kernel's shutdown then does not search all of JAX for garbage, which takes seconds.
+    freezing = "get_ipython().events.register('post_run_cell', lambda _: __import__('gc').freeze())"
+    (folder / "ipython/profile_default/startup/freezing.py").write_text(freezing)
     settings = folder / "settings/@jupyterlab/apputils-extension"
     settings.mkdir(parents=True)
     (settings / "notification.jupyterlab-settings").write_text('{"fetchNews": "false", "checkForUpdates": false}')
@@ -58,8 +62,7 @@ def running_lab(folder):
 
         info = json.loads(wait_for(described, 90))
         with sync_playwright() as playwright:
-            browser = playwright.chromium.launch(executable_path=find_chromium())
-            yield Lab(folder, info, browser)
+            yield Lab(folder, info, launch_chromium(playwright))
     finally:
         server.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):  # Jupyter's own shutdown can hang

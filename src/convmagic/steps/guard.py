@@ -144,8 +144,8 @@ def in_a_generator(frames: list[FrameType]) -> bool:
 
 @functools.lru_cache(4096)
 def _is_users(file: str) -> bool:
-    """With the code of a typed call, and that which a dataclass generates."""
-    return Place(file, 0).is_users or (file.startswith("<") and not file.startswith("<frozen"))
+    """With the code of a typed call, and that which a dataclass generates. Equinox's only builds its modules."""
+    return not file.startswith(("<frozen", "<generated")) and (file.startswith("<") or Place(file, 0).is_users)
 
 
 def _library_of(kind: type) -> str:
