@@ -1,6 +1,7 @@
 """Splitting and recomputing give the results of the program as written, in less memory."""
 
 import random
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ from jax import lax
 from support import programs
 from support.programs import call_of, conv, evaluate, filters, mlp, net, normal, pool, rewritten
 
+import convmagic
 from convmagic.steps import hooks
 from convmagic.steps.axes import Part, split_of
 from convmagic.steps.program import Program
@@ -87,6 +89,49 @@ def test_a_long_loop_keeps_about_the_square_root_of_its_steps():
 
     version = rewritten(jax.grad(simulate), normal(3, 3, 2, 2), normal(1, 6, 6, 2), share=0.04)
     assert version.work < 2
+
+
+def _mixing(ws, x):
+    """No axis of it can be split."""
+    for w in ws:
+        x = jnp.tanh(x[::-1, ::-1] @ w + jnp.cumsum(x, 0) / len(x))
+    return x
+
+
+AROUND = {
+    "cond": lambda ws, x: lax.cond(x[0, 0] < 9, _mixing, lambda ws, x: x * ws[0][0], ws, x),
+    "switch": lambda ws, x: lax.switch(x[0].argmax() % 2, [lambda: jnp.sin(x), lambda: _mixing(ws, x)]),
+    "checkpoint": jax.checkpoint(_mixing),
+    "shard_map": lambda ws, x: jax.shard_map(
+        _mixing, mesh=jax.sharding.Mesh(jax.devices(), "b"), in_specs=(jax.P(), jax.P("b")), out_specs=jax.P("b")
+    )(ws, x),
+}
+
+
+@pytest.mark.each_jax
+@pytest.mark.parametrize("name", AROUND)
+def test_it_recomputes_inside_what_the_gradient_is_taken_around(name):
+    step = jax.value_and_grad(lambda ws, x: (AROUND[name](ws, x) ** 2).mean(), (0, 1))
+    ws = [normal(4, 4, seed=n, scale=0.5) for n in range(16)]
+    assert "anew" in rewritten(step, ws, normal(256, 4), share=0.6).description
+
+
+def test_a_scan_over_layers_needs_no_more_than_nested_checkpoints():
+    def layer(x, w):
+        return x + jax.nn.gelu(x @ w) @ w.T, None
+
+    def nested(x, ws):
+        return lax.scan(jax.checkpoint(partial(lax.scan, jax.checkpoint(layer))), x, ws.reshape(8, 8, 16, 16))
+
+    def total(step):
+        stats = step.lower(ws, x).compile().memory_analysis()
+        return stats.argument_size_in_bytes + stats.output_size_in_bytes + stats.temp_size_in_bytes
+
+    ws, x = normal(64, 16, 16, scale=0.05), normal(2048, 16)
+    plain, by_hand = (
+        jax.jit(jax.grad(lambda ws, x, f=f: f(x, ws)[0].var())) for f in (partial(lax.scan, layer), nested)
+    )
+    assert total(convmagic.fit(plain, budget := total(by_hand))) <= budget
 
 
 def test_callbacks_happen_once_and_in_order():
@@ -229,6 +274,7 @@ def _layers(rng):
         lambda x, s: jnp.pad(x, ((0, 0), (1, 1), (0, 0), (0, 0)), constant_values=0.5)[:, 2:] * s,
         lambda x, s: lax.scan(lambda x, _: (jnp.tanh(conv(x, w * s)), None), x, length=2)[0],
         lambda x, s: lax.cond(s > 0, lambda: jnp.cos(x * s), lambda: x),
+        lambda x, s: lax.cond(s < 0, lambda: jnp.sin(x), lambda: jnp.tanh(conv(jnp.sort(x, 0), w * s))),
         lambda x, s: jax.checkpoint(lambda x: jnp.tanh(conv(x, w * s)))(x),
     ]
 

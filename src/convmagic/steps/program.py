@@ -210,6 +210,8 @@ class _Reader:
         transforms = (part.name for part in scope.stack if type(part).__name__ == "Transform")
         backward |= next((name for name in transforms if name in ("jvp", "transpose")), None) == "transpose"
         backward |= bool(params.get("differentiated"))
+        # The forward pass that a user's checkpoint repeats can be cut into segments too.
+        backward &= not any(part.name == "rematted_computation" for part in scope.stack)
 
         def add(name: str, inputs: list[Value], avals: list[Any], **more: Any) -> list[Value]:
             outputs = [Value(aval, self._size_of(aval)) for aval in avals]

@@ -11,6 +11,7 @@ from convmagic.steps.call import Call
 from convmagic.steps.need import Need
 from convmagic.steps.program import Op, Program, can_rebuild
 from convmagic.steps.rewrites import Goal, Rewrite
+from convmagic.steps.rewrites.pairs import with_both_passes_in_one_body
 from convmagic.steps.rewrites.recompute import recompute
 from convmagic.steps.rewrites.split import split, with_grouped_gradients_split
 
@@ -34,12 +35,10 @@ class Version:
 
     @property
     def description(self) -> str:
-        splits = [change for change in self.changes if change != _RECOMPUTED]
-        more = ["more"] * (len(splits) > 2)
-        parts = [f"splits {'; '.join(splits[:2] + more)}"] * bool(splits) + [_RECOMPUTED] * (
-            _RECOMPUTED in self.changes
-        )
-        return ", and ".join(parts) or "runs as written"
+        """Each layer may split the same thing in a way of its own, and the first stands for them all."""
+        splits = {change.partition(" into ")[0]: change for change in self.changes[::-1] if change != _RECOMPUTED}
+        parts = [f"splits {' and '.join([*splits.values()][::-1][:3])}"] * bool(splits)
+        return ", and ".join(parts + [_RECOMPUTED] * (_RECOMPUTED in self.changes)) or "runs as written"
 
     @property
     def cost(self) -> str:
@@ -116,7 +115,7 @@ def _least_work(program: Program, goal: Goal) -> Account:
     tried = [goal.account(program)]
 
     def best(accounts: list[Account]) -> Account:
-        return min(accounts, key=lambda usage: (max(usage.peak, goal.peak), usage.work))
+        return min(accounts, key=goal.rank)
 
     def add(rewrite: Rewrite, start: Account) -> Account:
         work = min((usage.work for usage in tried if usage.peak <= goal.peak), default=goal.work)
@@ -127,6 +126,8 @@ def _least_work(program: Program, goal: Goal) -> Account:
     lean = add(recompute, tried[0])
     add(split, tried[0])
     inside = add(_in_bodies, lean)
+    if (joined := with_both_passes_in_one_body(program)) is not program:
+        inside = best([inside, add(_in_bodies, goal.account(joined))])
     if best(tried).peak > goal.peak and inside is not tried[0]:
         add(split, inside)
     return best(tried)

@@ -17,5 +17,9 @@ class Goal:
     def account(self, program: Program) -> Account:
         return account(program, self.donated)
 
+    def rank(self, usage: Account) -> tuple[float, float]:
+        """Of those that meet it, the quickest comes first. Of the others, the smallest."""
+        return max(usage.peak, self.peak), usage.work
+
 
 Rewrite = Callable[[Program, Goal], Iterable[Account]]

@@ -7,7 +7,7 @@ could count.
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -64,24 +64,23 @@ class Loop:
     splits: dict[Op, Split]
     flows: set[tuple[Op, int]]  # the operands that come as pieces from an operation of this loop
     results: list[Value]
-    margins: dict[Op, Margin] = field(default_factory=dict)  # over which each operation's results are computed
 
-    def __post_init__(self) -> None:
-        if not self.has_windows:
-            self.margins = dict.fromkeys(self.ops, Margin())
-            return
-        wanted = dict.fromkeys(self.results, Margin())
-        for op in reversed(self.ops):
+    @cached_property
+    def margins(self) -> dict[Op, Margin]:
+        """Over which each operation's results are computed."""
+        margins, wanted = dict.fromkeys(self.ops, Margin()), dict.fromkeys(self.results, Margin())
+        for op in reversed(self.ops) if self.has_windows else ():
             split, margin = self.splits[op], None
             for value in op.outputs:
                 if value in wanted:
                     margin = wanted[value] | (margin or wanted[value])
             margin = (margin or Margin()) | Margin() if any(split.reductions) else margin or Margin()
             unit = next((part.scale for part in split.parts[::-1] if part), split.unit) if split.window else split.unit
-            self.margins[op] = Margin.of(*margin.ends(unit), unit)
-            for at, needed in enumerate(operand_margins(op, split, self.margins[op])):
+            margins[op] = Margin.of(*margin.ends(unit), unit)
+            for at, needed in enumerate(operand_margins(op, split, margins[op])):
                 if (op, at) in self.flows:
                     wanted[op.inputs[at]] = needed | wanted.get(op.inputs[at], needed)
+        return margins
 
     @cached_property
     def has_windows(self) -> bool:

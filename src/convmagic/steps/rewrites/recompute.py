@@ -10,7 +10,7 @@ import numpy as np
 
 from convmagic.steps.account import Account, stored_until
 from convmagic.steps.program import BARRIER, BROADCASTS, Op, Program, Role, Value, barrier, can_pass_a_barrier
-from convmagic.steps.rewrites import Goal, scans
+from convmagic.steps.rewrites import Goal, pairs
 
 _MOST_CUTS = 400
 _WORTH_KEEPING = 16  # a reduction's result that is this many times smaller than its operand, such as a norm's mean
@@ -25,7 +25,7 @@ class Segment(NamedTuple):
 
 
 def recompute(program: Program, goal: Goal) -> Iterator[Account]:
-    for version in dict.fromkeys([program, *scans.versions(program)]):
+    for version in dict.fromkeys([program, *pairs.scans_stacking_less(program)]):
         yield (whole := goal.account(version))
         if whole.peak > goal.peak:
             yield from _in_segments(version, goal)

@@ -11,7 +11,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from functools import partial
+from functools import cached_property, partial
 
 import jax
 import numpy as np
@@ -27,7 +27,8 @@ _ALIGNED = 8
 _GOOD_ENOUGH = 1.1  # of the program's own work
 _LAUNCH = 5e8  # float operations in the time that a GPU takes to start a kernel
 _ROOM_FOR_PIECES = (0.3, 0.17, 0.08)  # of a loop's room. The rest may go to values that are kept whole.
-_MANY_PASSES = 24
+_FEW_PASSES = 4
+_ABOUT_AS_GOOD = 1.5
 _WORTH_KEEPING = 0.002  # of the program's own work
 _LEAST_WORK_A_LOOP = 0.03  # likewise
 _NOT_TINY = 0.1  # of a large value. A deep net has so many values of that size that they cannot all stay whole.
@@ -43,10 +44,10 @@ class _Region:
     sharded: Sharded | None = None
 
     def __post_init__(self) -> None:
-        parts = [(v, p) for op, s in self.splits.items() for v, p in zip(op.ports, s.parts, strict=True) if p]
-        units = {part.scale for _, part in parts} | {split.unit for split in self.splits.values()}
+        self._parts = [(v, p) for op, s in self.splits.items() for v, p in zip(op.ports, s.parts, strict=True) if p]
+        units = {part.scale for _, part in self._parts} | {split.unit for split in self.splits.values()}
         self.grain = math.lcm(*(unit.denominator for unit in units))  # a piece's size is a multiple of this
-        self.length = math.ceil(max(part.length(value) / part.scale for value, part in parts))
+        self.length = math.ceil(max(part.length(value) / part.scale for value, part in self._parts))
         self.has_windows = any(split.window for split in self.splits.values())
         if self.sharded:
             is_even = self.length % (self.grain * self.sharded.count) == 0 and not self.has_windows
@@ -64,16 +65,16 @@ class _Region:
         count = next((n for n in range(count, int(count * 1.3) + 1) if self.length % (n * grain) == 0), count)
         return math.ceil(units / count) * grain
 
-    def describe(self, count: int) -> str:
-        """In the user's terms."""
+    @cached_property
+    def description(self) -> str:
+        """In the user's terms, with a gap for the number of pieces."""
         if any(op.name == CONV and split.window for op, split in self.splits.items()):
-            return f"the image, into {count:,} tiles"
-        parts = [(v, p) for op, s in self.splits.items() for v, p in zip(op.ports, s.parts, strict=True) if p]
-        length = min(part.length(value) for value, part in parts)
+            return "the image into {:,} tiles"
+        length = min(part.length(value) for value, part in self._parts)
         if self.seed.shape.count(length) > 1 and length == max(self.seed.shape) > 255:
-            return f"the pairs of {length:,} positions, into {count:,} parts"
-        is_first = sum(value.bytes * (1 if part.dim == 0 else -1) for value, part in parts) > 0
-        return f"{'the batch' if is_first else f'an axis of {length:,}'}, into {count:,} parts"
+            return f"the pairs of {length:,} positions into {{:,}} parts"
+        is_first = sum(value.bytes * (1 if part.dim == 0 else -1) for value, part in self._parts) > 0
+        return f"{'the batch' if is_first else f'an axis of {length:,}'} into {{:,}} parts"
 
 
 @dataclass(eq=False)
@@ -87,23 +88,27 @@ class _Pass:
 
 
 def split(program: Program, goal: Goal) -> Iterator[Account]:
-    work = goal.account(program).work
+    work, least = goal.account(program).work, (math.inf, math.inf)
     for version in _versions(program):
-        plans: list[tuple[Account, _Plan]] = []
-        for regions in _choices(version, goal):
-            plan = _Plan(version, regions, goal)
-            fewest = min((own.most_passes for usage, own in plans if usage.peak <= goal.peak), default=math.inf)
-            is_no_better = plan.most_passes >= max(fewest, _MANY_PASSES)
-            if work * (1 + _LEAST_WORK_A_LOOP * (plan.most_passes - 2)) < goal.work and not is_no_better:
-                plans.append((result := plan.account(), plan))
-                yield result
-                if result.peak <= goal.peak and result.work <= work * _GOOD_ENOUGH:
-                    return
-        if plans:
-            _, plan = min(plans, key=lambda pair: (max(pair[0].peak, goal.peak), pair[0].work))
-            for share in _ROOM_FOR_PIECES if plan.most_passes > 1 else ():
-                if plan.keep_values(work * _WORTH_KEEPING, share):
-                    yield plan.account()
+        for plan in _promising_first(_Plan(version, regions, goal) for regions in _choices(version, goal)):
+            # Working out the loops' bodies takes long where there are many, so only a plan that may win gets that far.
+            if work * (1 + _LEAST_WORK_A_LOOP * (plan.most_passes - 2)) < goal.work and plan.bound < least:
+                for result in plan.accounts(work * _WORTH_KEEPING):
+                    yield result
+                    if (least := min(least, goal.rank(result))) <= (goal.peak, work * _GOOD_ENOUGH):
+                        return
+
+
+def _promising_first(plans: Iterator["_Plan"]) -> Iterator["_Plan"]:
+    later = []
+    for plan in plans:
+        if plan.most_passes <= _FEW_PASSES:
+            yield plan
+        else:
+            later.append(plan)
+    # Of those that are about as good, the earlier dimension's comes first. That is the batch, and not the channels.
+    alike = min((plan.bound for plan in later), default=(0, 0))[1] * _ABOUT_AS_GOOD
+    yield from sorted(later, key=lambda plan: (plan.bound[0], max(plan.bound[1], alike)))
 
 
 def with_grouped_gradients_split(program: Program) -> Program:
@@ -185,6 +190,10 @@ def _regions(axes: Axes, values: list[Value], dim: int, large: float, is_local: 
         chosen = max(spreads, key=lambda own: reach(spreads[own]), default=0)
         reached = spreads.get(chosen, {})
         tried.update(other for op in reached for other in op.outputs)
+        # A loop's like results, such as each layer's gradient, would each take a walk through its body.
+        tried.update(
+            other for op, _ in axes.touching[value] if op.bodies for other in op.outputs if other.shape == value.shape
+        )
         if splits := _between_large_ones(axes, reached, partial(is_large, share=1 if is_local else _NOT_TINY)):
             taken.update(splits)
             region = _Region(splits, value, chosen, _sharding(reached))
@@ -340,12 +349,15 @@ class _Plan:
             before |= {later: earlier for earlier, later in itertools.pairwise(chain)}
 
         def sources(item: Op | _Pass) -> Iterator[Op | _Pass]:
-            ops = [item] if isinstance(item, Op) else self._closure(list(item.results), lambda value: False)[0]
             yield from [before[item]] if item in before else ()
+            # What an earlier pass reads is in order already.
+            ops = [item] if isinstance(item, Op) else self._closure(list(item.results), met.__contains__)[0]
+            met.update(value for op in ops for value in op.outputs)
             for value in (value for op in ops for value in self._whole_inputs(op) if value in self._maker):
                 yield self._pass_of.get(value) or self._maker[value]
 
         order: dict[Op | _Pass, None] = {}
+        met: set[Value] = set()
         roots: list[Op | _Pass] = [*(op for op in self._program.ops if op not in self._region), *passes]
         for root in roots:
             stack = [(root, sources(root))] if root not in order else []
@@ -394,12 +406,12 @@ class _Plan:
 
     # Trading memory for time
 
-    def keep_values(self, worth: float, share: float) -> bool:
+    def _keep_values(self, worth: float, share: float) -> bool:
         """Again and again, keeps whole the value that saves most work for its bytes and passes. Returns if any did."""
         self._kept, self._known = {}, {}
         room = np.array([(self._goal.peak - beside) * (1 - share) for beside in self._beside])
         savings: dict[int, tuple[list[Op], dict[Value, float]]] = {}
-        for _ in range(4 * len(self._passes)):
+        for _ in range(4 * len(self._passes) * (share < 1 < self.most_passes)):
             contents, left = self._contents(), room.copy()
             ends: dict[tuple[Value, int], int] = {}
             uses: dict[Value, list[tuple[int, float]]] = defaultdict(list)
@@ -431,7 +443,23 @@ class _Plan:
 
     # The program
 
-    def account(self) -> Account:
+    def accounts(self, worth: float) -> Iterator[Account]:
+        """With nothing kept, each of many passes would repeat all before it. That is the last resort."""
+        is_few, lowest = self.most_passes <= _FEW_PASSES, math.inf
+        for share in (*[1] * is_few, *_ROOM_FOR_PIECES, *[1] * (not is_few)):
+            if self._keep_values(worth, share) or (share == 1 and lowest > self._goal.peak):
+                yield (result := self._account())
+                lowest = min(lowest, result.peak)
+
+    @cached_property
+    def bound(self) -> tuple[float, float]:
+        """Its rank with nothing kept can be no better: this counts only what stays whole, and what its loops compute."""
+        outer, loops = self._outline()
+        self._beside = _beside(outer, [op for op, _ in loops.values()])
+        return self._goal.rank(outer)[0], sum(self._work[op] for _, ops, _ in self._contents() for op in ops)
+
+    def _outline(self) -> tuple[Account, dict[_Pass, tuple[Op, Loop]]]:
+        """The program with loops that are still empty."""
         loops, now, ops = {}, dict[Value, Value](), []
         contents = self._contents()
         for item in self._order:
@@ -445,14 +473,17 @@ class _Plan:
             now |= {value: value if value in item.results else value.twin() for value in results}
             op = Op(LOOP, inside[-1].equation, inputs, [now[value] for value in results], type(inside[0].scope)())
             op.backward = any(own.backward for own in inside)
-            loops[item] = op, loop, _Body(loop, self._work, self._stored)
+            loops[item] = op, loop
             ops.append(op)
-        outer = self._goal.account(Program(self._program.inputs, ops, self._program.outputs))
-        used = {moment[0]: level for moment, level in zip(outer.moments, outer.curve(), strict=False)}
-        self._beside = self._beside or [used[op] for op, *_ in loops.values()]
+        return self._goal.account(Program(self._program.inputs, ops, self._program.outputs)), loops
+
+    def _account(self) -> Account:
+        outer, empty = self._outline()
+        loops = {item: (op, loop, _Body(loop, self._work, self._stored)) for item, (op, loop) in empty.items()}
+        used = _beside(outer, [op for op, _ in empty.values()])
         most: dict[_Region, float] = defaultdict(lambda: math.inf)
-        for item, (op, _, body) in loops.items():
-            room = max(self._goal.peak - used[op], used[op] * _NO_GAIN * (used[op] >= self._goal.peak))
+        for (item, (_, _, body)), level in zip(loops.items(), used, strict=True):
+            room = max(self._goal.peak - level, level * _NO_GAIN * (level >= self._goal.peak))
             most[item.region] = min(most[item.region], body.largest_size(room), item.region.length)
         for item, (op, loop, body) in loops.items():
             region = item.region
@@ -464,8 +495,14 @@ class _Plan:
             sharded = region.sharded if all(part is None or part.outer == 1 for part in boundary) else None
             op.apply = partial(loop.run, size, count, sharded)
             work = count * (body.work(size) + _LAUNCH * body.kernels * self._goal.on_gpu)
-            op.estimate = Estimate(body.peak(size), work, region.describe(count))
+            op.estimate = Estimate(body.peak(size), work, region.description.format(count))
         return self._goal.account(outer.program)
+
+
+def _beside(outer: Account, loops: list[Op]) -> list[float]:
+    """What else is alive during each loop."""
+    levels = {moment[0]: level for moment, level in zip(outer.moments, outer.curve(), strict=False)}
+    return [levels[op] for op in loops]
 
 
 def _stretches(

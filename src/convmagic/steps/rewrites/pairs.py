@@ -1,4 +1,7 @@
-"""Recomputing in a `scan`. Its gradient is two scans: the first stacks each step's values for the second."""
+"""Recomputing across a `scan`, a `cond` or a `shard_map`.
+
+The gradient of each is a pair of its kind, of which the first saves values for the second. A scan stacks them by step.
+"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -11,35 +14,84 @@ import jax.numpy as jnp
 
 from convmagic.probes import jax_private
 from convmagic.steps.account import account
-from convmagic.steps.program import CONV, DOT, Estimate, Op, Program, Value, scan_parts
+from convmagic.steps.program import CONV, DOT, Estimate, Op, Program, Value, can_rebuild, scan_parts
 from convmagic.steps.running import control, run
 
 _FEWEST_STEPS_FOR_BLOCKS = 9
 
 
-def versions(program: Program) -> Iterator[Program]:
+def scans_stacking_less(program: Program) -> Iterator[Program]:
     """Each stacks less than the one before: only products, only what is carried, and that only now and then."""
-    yield _with_pairs(program, partial(_pair, keep_products=True))
-    yield (carries := _with_pairs(program, partial(_pair, keep_products=False)))
-    yield _with_pairs(carries, _in_blocks)
+    yield _with_pairs(program, ("scan",), partial(_pair, keep_products=True))
+    yield (carries := _with_pairs(program, ("scan",), partial(_pair, keep_products=False)))
+    yield _with_pairs(carries, ("scan",), _in_blocks)
 
 
-def _with_pairs(program: Program, change: Callable[[Op, Op, set[Value]], tuple[Op, Op]]) -> Program:
-    """`change` is given the two scans, and the stacks that only the second reads."""
+def with_both_passes_in_one_body(program: Program) -> Program:
+    """That saves nothing by itself, but such a body can be rewritten like any program."""
+    return _with_pairs(program, ("cond", "shard_map"), _joined)
+
+
+def _with_pairs(
+    program: Program, kinds: tuple[str, ...], change: Callable[[Op, Op, set[Value]], tuple[Op, Op]]
+) -> Program:
+    """`change` is given the two, and the saved values that only the second reads."""
     ops = list(program.ops)
     for first, forward in enumerate(ops):
-        if forward.name != "scan" or forward.backward:
+        if forward.name not in kinds or forward.backward or not can_rebuild(forward):
             continue
-        stacks = set(forward.outputs[scan_parts(forward)[1] :]) - set(program.outputs)
-        readers = {at: stacks.intersection(op.inputs) for at, op in enumerate(ops) if not stacks.isdisjoint(op.inputs)}
+        is_scan = forward.name == "scan"
+        saved = set(forward.outputs[scan_parts(forward)[1] if is_scan else 0 :]) - set(program.outputs)
+        readers = {at: saved.intersection(op.inputs) for at, op in enumerate(ops) if not saved.isdisjoint(op.inputs)}
         for second, read in readers.items():
-            backward = ops[second]
-            if backward.name == "scan" and backward.backward and _length(backward) == _length(forward):
-                read = read.difference(backward.inputs[: sum(scan_parts(backward))])
+            if (backward := ops[second]).backward and can_rebuild(backward) and _extent(backward) == _extent(forward):
+                read = read.difference(backward.inputs[: sum(scan_parts(backward)) if is_scan else 0])
                 if only_there := read.difference(*(other for at, other in readers.items() if at != second)):
                     ops[first], ops[second] = change(forward, backward, only_there)
                     break
     return program.with_ops(ops)
+
+
+def _extent(op: Op) -> object:
+    """What the two have to share: their steps, their branches, or their devices."""
+    shared = (op.params.get(name) for name in ("length", "mesh", "manual_axes", "newly_manual_axes", "check_vma"))
+    return op.name, len(op.bodies), op.name == "cond" and op.inputs[0], *shared
+
+
+def _joined(forward: Op, backward: Op, dropped: set[Value]) -> tuple[Op, Op]:
+    """The second gets the first one's operands, and makes the saved values itself."""
+    skip = int(forward.name == "cond")  # the branch's number is no operand of the body
+    source = {at: forward.outputs.index(v) for at, v in enumerate(backward.inputs[skip:]) if v in dropped}
+    specs = backward.params.get("in_specs"), forward.params.get("out_specs")
+    is_alike = skip or all(specs[0][at] == specs[1][origin] for at, origin in source.items())  # type: ignore[index]
+    if not (forward.repeatable and is_alike):
+        return forward, backward
+
+    def left(items: Any) -> list[Any]:
+        return [item for item, value in zip(items, forward.outputs, strict=True) if value not in dropped]
+
+    def others(items: Any) -> list[Any]:
+        return [item for at, item in enumerate(items) if at not in source]
+
+    def joined(there: Program, back: Program) -> Program:
+        twins = {v: v.twin() for v in (*there.inputs, *(value for op in there.ops for value in op.outputs))}
+        twins |= {back.inputs[at]: twins.get(there.outputs[n], there.outputs[n]) for at, n in source.items()}
+
+        def renamed(values: list[Value]) -> list[Value]:
+            return [twins.get(value, value) for value in values]
+
+        ops = [replace(op, inputs=renamed(op.inputs), outputs=renamed(op.outputs), again=True) for op in there.ops]
+        ops += (replace(op, inputs=renamed(op.inputs), backward=True) for op in back.ops)
+        return Program([*others(back.inputs), *renamed(there.inputs)], ops, renamed(back.outputs)).pruned()
+
+    bodies = [Program(body.inputs, body.ops, left(body.outputs)).pruned() for body in forward.bodies]
+    first = replace(forward, outputs=left(forward.outputs), bodies=bodies, rebuilt=True)
+    inputs = [*backward.inputs[:skip], *others(backward.inputs[skip:]), *forward.inputs[skip:]]
+    second = replace(backward, inputs=inputs, bodies=list(map(joined, forward.bodies, backward.bodies)), rebuilt=True)
+    if not skip:
+        first.params = forward.params | {"out_specs": tuple(left(specs[1]))}
+        second.params = backward.params | {"in_specs": (*others(specs[0]), *forward.params["in_specs"])}
+    return first, second
 
 
 def _length(scan: Op) -> int:
@@ -141,7 +193,7 @@ def _in_blocks(forward: Op, backward: Op, dropped: set[Value]) -> tuple[Op, Op]:
 
     there, back = account(layer), account(gradient)
     stacked = sum(value.bytes for value in dropped) * each // length
-    change = f"a loop of {length:,} steps, in blocks of {each:,}"
+    change = f"a loop of {length:,} steps into blocks of {each:,}"
     first = Estimate(there.peak - there.fixed(), there.work * length, change)
     second = Estimate(stacked + back.peak - back.fixed(), (there.work + back.work) * length, change)
     outputs, inputs = [*(forward.outputs[at] for at in kept), *starts], [*forward.inputs, *starts, *given]
