@@ -1,5 +1,6 @@
 """Splitting and recomputing give the results of the program as written, in less memory."""
 
+import itertools
 import random
 from functools import partial
 
@@ -12,10 +13,15 @@ from support import programs
 from support.programs import call_of, conv, evaluate, filters, mlp, net, normal, pool, rewritten
 
 import convmagic
-from convmagic.steps import hooks
+from convmagic.steps import hooks, running
+from convmagic.steps.account import account
 from convmagic.steps.axes import Part, split_of
-from convmagic.steps.program import Program
+from convmagic.steps.program import CONV, Program
+from convmagic.steps.rewrites import Goal, pieces
 from convmagic.steps.rewrites.pieces import Loop
+from convmagic.steps.rewrites.recompute import recompute
+from convmagic.steps.rewrites.split import split
+from convmagic.steps.rewrites.thresholds import with_own_thresholds
 
 pytestmark = pytest.mark.skipif(not hooks.can_fit(), reason="this JAX only has its calls checked")
 DENSE = [normal(4, 64, scale=0.5), normal(64, 64, scale=0.1), normal(64, 3, scale=0.1)]
@@ -168,6 +174,48 @@ def test_a_diffrax_solve_with_a_conv_shrinks():
     )
 
 
+# What is computed twice
+
+
+@pytest.fixture
+def rounds_anew(monkeypatch):
+    """Each copy of a conv rounds in a way of its own, as it may on a GPU."""
+    real, copies = running.bind, itertools.count()
+
+    def bind(op, *args, **options):
+        results = real(op, *args, **options)
+        return [results[0] * np.float32(1 + next(copies) % 7 * 2**-22)] if op.name == CONV else results
+
+    for module in (running, pieces):
+        monkeypatch.setattr(module, "bind", bind)
+
+
+SELECTING = {
+    "maximum": lambda y: jnp.maximum(y, 0.1),
+    "clip": lambda y: jnp.clip(y, -0.5, 0.5),
+    "of each example": lambda y: y + y.max((1, 2), keepdims=True),
+    "of the batch": lambda y: y - y.min(),
+    "top-k": lambda y: y * (abs(y) >= lax.top_k(abs(lax.stop_gradient(y)), 3)[0][..., -1:]),
+}
+
+
+@pytest.mark.parametrize("how", ["recomputed", "split", "tiled"])
+@pytest.mark.parametrize("name", SELECTING)
+def test_a_value_still_equals_the_maximum_that_was_taken_from_it(rounds_anew, name, how):
+    def loss(ws, x):
+        for w in ws:
+            x = SELECTING[name](conv(x, w))
+            x = x - x.mean((0, 1, 2))
+        return (x**2).mean()
+
+    call = call_of(jax.grad(loss), *(args := (filters(4, 4), normal(*(1, 96, 4) if how == "tiled" else (24, 4, 4), 2))))
+    usage = account(program := with_own_thresholds(call.program))
+    goal = Goal(usage.fixed() + (usage.peak - usage.fixed()) * 0.7)
+    found = min((recompute if how == "recomputed" else split)(program, goal), key=goal.rank)
+    assert found.program is not program
+    programs.assert_same(evaluate(call.staged(found.program), args), evaluate(call.jaxpr, args))
+
+
 # Each rule by itself
 
 X, ROWS = normal(7, 9, 5), jnp.arange(7) * 3 % 7
@@ -218,29 +266,27 @@ RULES = {
 @pytest.mark.soak
 @pytest.mark.parametrize("name", RULES)
 def test_each_rule_against_the_unsplit_operation(name):
-    from convmagic.steps.running import bind, run
-
     call, checked = call_of(RULES[name], X), []
 
     def both(op, operands):
-        results = bind(op, operands)
+        results = running.bind(op, operands)
         for port, value in enumerate(op.ports):
             for dim in range(len(value.shape)):
-                if (split := split_of(op, port, Part(dim))) and (
-                    key := (op, tuple(p and p[:2] for p in split.parts))
+                if (how := split_of(op, port, Part(dim))) and (
+                    key := (op, tuple(p and p[:2] for p in how.parts))
                 ) not in seen:
                     seen.add(key)
-                    parts = [(v, p) for v, p in zip(op.ports, split.parts, strict=True) if p]
+                    parts = [(v, p) for v, p in zip(op.ports, how.parts, strict=True) if p]
                     length = max(p.length(v) / p.scale for v, p in parts)
-                    size = 2 * int(np.lcm.reduce([split.unit.denominator, *(p.scale.denominator for _, p in parts)]))
-                    loop = Loop([op], {op: split}, set(), op.outputs)
+                    size = 2 * int(np.lcm.reduce([how.unit.denominator, *(p.scale.denominator for _, p in parts)]))
+                    loop = Loop([op], {op: how}, set(), op.outputs)
                     given = dict(zip(op.inputs, operands, strict=True))
                     pieces = loop.run(size, -int(-length // size), None, *(given[v] for v in loop.operands))
                     checked.append((pieces, results))
         return results
 
     def everything(x):
-        run(Program(call.program.inputs, call.program.ops, []), x, apply=both)
+        running.run(Program(call.program.inputs, call.program.ops, []), x, apply=both)
         return [x for pair in checked for x in pair[0]], [x for pair in checked for x in pair[1]]
 
     seen = set()
@@ -263,6 +309,7 @@ def _layers(rng):
         lambda x, s: pool(jnp.sin(x * s), size=3, stride=1, padding="SAME"),
         lambda x, s: (x - x.mean(axis, keepdims=True)) * s,
         lambda x, s: jax.nn.softmax(x * s, axis),
+        lambda x, s: jnp.clip(conv(x, w * s), -0.7, 0.7) + x.max(axis, keepdims=True),
         lambda x, s: x * jax.random.bernoulli(key, 0.8, x.shape),
         lambda x, s: jnp.sort(x * s, axis),
         lambda x, s: jnp.cumsum(x, axis) / x.shape[axis],
@@ -280,7 +327,7 @@ def _layers(rng):
 
 
 @pytest.mark.parametrize("seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.soak) for seed in range(4, 16))])
-def test_random_programs_keep_their_results(seed):
+def test_random_programs_keep_their_results(rounds_anew, seed):
     rng = random.Random(seed)
     layers = [rng.choice(_layers(rng)) for _ in range(rng.randint(2, 6))]
 

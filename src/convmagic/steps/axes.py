@@ -119,7 +119,7 @@ def split_of(op: Op, port: int, part: Part) -> Split | None:
     if op.name == "reshape":
         return _reshape(op, port, part)
     factor = next((factor for factor in factors(op) if factor.dims[port] == part.dim), None)
-    if factor is None or (factor.scales and part.outer != 1):
+    if factor is None or (factor.scales and part.outer != 1) or (factor.reduction and op.is_threshold):
         return None
     scales = factor.scales or [1] * len(factor.dims)
     unit = part.scale / scales[port]

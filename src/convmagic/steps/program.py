@@ -97,6 +97,7 @@ class Op:
     repeatable: bool = True  # running it twice gives the same, and does nothing else
     rebuilt: bool = False  # its bodies are no longer those of its equation
     again: bool = False  # it makes a value anew
+    is_threshold: bool = False  # its result is good only beside the very operand that it was picked from
     statement: int = 0  # the place of the outermost equation that it comes from
     caller: Any = None  # the equation that calls the function of JAX's own which it is part of
 

@@ -14,6 +14,7 @@ from convmagic.steps.rewrites import Goal, Rewrite
 from convmagic.steps.rewrites.pairs import with_both_passes_in_one_body
 from convmagic.steps.rewrites.recompute import recompute
 from convmagic.steps.rewrites.split import split, with_grouped_gradients_split
+from convmagic.steps.rewrites.thresholds import with_own_thresholds
 
 _MOST_AIMS = 6
 _MOST_ROUNDS = 3  # a loop that one round makes can be rewritten by the next
@@ -91,9 +92,9 @@ def _within(call: Call, plain: Version, goal: Goal) -> tuple[Version, bool]:
     """Also says whether the account has reached the goal."""
     version, usage = plain, plain.need.account
     for _ in range(_MOST_ROUNDS):
-        found = _least_work(usage.program, goal)
+        found = _least_work(start := with_own_thresholds(usage.program), goal)
         is_enough = found.peak <= goal.peak
-        if found.program is usage.program:
+        if found.program is start:
             return version, is_enough
         if not is_enough and found.peak - found.fixed() > (usage.peak - usage.fixed()) * _PROGRESS:
             break

@@ -107,7 +107,7 @@ class _Segmenter:
         at = self._maker.get(value, -1)
         if not segment.start <= at < segment.stop or not (op := self._program.ops[at]).repeatable:
             return True
-        if op.role is Role.REDUCING and value.bytes * _WORTH_KEEPING <= op.inputs[0].bytes:
+        if op.role is Role.REDUCING and not op.is_threshold and value.bytes * _WORTH_KEEPING <= op.inputs[0].bytes:
             return True
         later = (reader for reader in self._readers[value] if reader >= segment.stop)
         return any(reader == len(self._program.ops) or not self._program.ops[reader].backward for reader in later)

@@ -439,7 +439,8 @@ class _Plan:
             total = self._work[op] + sum(upstream[value] / readers[value] for value in values)
             for value in op.outputs:
                 upstream[value] = total / len(op.outputs)
-        return {value: upstream[value] for value, count in readers.items() if value in self._stored or count > 1}
+        worth = (value for value, count in readers.items() if value in self._stored or count > 1)
+        return {value: upstream[value] for value in worth if not self._maker[value].is_threshold}
 
     # The program
 
