@@ -5,18 +5,16 @@
     python benchmarks/fit.py --check vit        # times a check, and tries the batch that it suggests
     python benchmarks/fit.py --dry vit          # only plans, and needs no GPU
 
-Each case has a process of its own and prints one JSON line. With --jobs, that many compile side by side, and
-then take turns to be timed. More than three slow each other down by minutes.
+Each case has a process of its own, notes each stage on standard error, and prints one JSON line. Use --jobs only
+where nothing is timed: processes that tune their convs on one GPU slow each other down by minutes.
 """
 
 import argparse
-import fcntl
 import json
 import math
 import os
 import subprocess
 import sys
-import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -37,8 +35,10 @@ def measure(name, mode):
     from convmagic.steps.hooks import Lowering
     from convmagic.steps.search import as_written, search
 
-    turn = os.open(os.environ["TURNS"], os.O_RDONLY)  # held until the process ends
-    fcntl.flock(turn, fcntl.LOCK_SH)
+    def note(stage):
+        print(f"{name}, {time.perf_counter() - start:.0f} s: {stage}", file=sys.stderr, flush=True)
+
+    start = time.perf_counter()
     case = CASES[name]()
     params = jax.eval_shape(case.parameters) if mode == "dry" else case.parameters()
     function = jax.value_and_grad(case.function) if case.trains else case.function
@@ -64,6 +64,7 @@ def measure(name, mode):
 
     def first_call(step, size):
         given, began = jax.block_until_ready(data(size)), time.perf_counter()
+        note(f"first call at {size}")
         jax.block_until_ready(step(params, given))
         return round(time.perf_counter() - began, 1)
 
@@ -72,6 +73,22 @@ def measure(name, mode):
             return bool(first_call(jax.jit(function), size))
         except (ValueError, jax.errors.JaxRuntimeError):
             return False
+
+    def by_hand(count):
+        """Accumulation over that many microbatches, or for inference a `lax.map`."""
+
+        def step(params, given):
+            parts = jax.tree.map(lambda x: x.reshape(count, -1, *x.shape[1:]), given)
+            if not (case.trains or name == "clipped"):
+                return jax.lax.map(lambda part: function(params, part), parts)
+
+            def add(total, part):
+                return jax.tree.map(lambda a, b: a + b / count, total, function(params, part)), None
+
+            shapes = jax.eval_shape(function, params, jax.tree.map(lambda x: x[0], parts))
+            return jax.lax.scan(add, jax.tree.map(jax.numpy.zeros_like, shapes), parts)[0]
+
+        return jax.jit(step)
 
     if mode == "check":
         given, began = jax.block_until_ready(data(case.small)), time.perf_counter()
@@ -90,13 +107,7 @@ def measure(name, mode):
             assert fitted.lower(params, given).as_text() != step.lower(params, given).as_text()
             results = {"error": fitted(params, given)}
             if name in OVER_A_BATCH:
-                parts = jax.tree.map(lambda x: x.reshape(4, -1, *x.shape[1:]), given)
-                each = jax.jit(lambda params, parts: jax.lax.map(lambda part: function(params, part), parts))(
-                    params, parts
-                )
-                results["by_hand"] = jax.tree.map(
-                    lambda x, w: x.reshape(w.shape) if x.size == w.size else x.mean(0), each, whole
-                )
+                results["by_hand"] = by_hand(4)(params, given)
             if name == "vae":  # two tiles that overlap by a third of the image, blended as diffusers does
                 top, bottom = (np.asarray(jax.jit(function)(params, given[:, a : a + 32])) for a in (0, 16))
                 ramp = np.linspace(0, 1, 128)[:, None, None]
@@ -138,22 +149,25 @@ def measure(name, mode):
             seconds.append(time.perf_counter() - began)
         return min(seconds) / size**case.power
 
-    pair = (jax.jit(function), usual), (convmagic.fit(jax.jit(function)), large)
-    found["first_calls"] = [first_call(*run) for run in pair]
-    fcntl.flock(turn, fcntl.LOCK_UN)
-    fcntl.flock(turn, fcntl.LOCK_EX)
-    plain, fitted = (unit_time(*run) for run in pair)
-    return found | {"time": round(fitted / plain, 2)}
+    steps = {"plain": (jax.jit(function), usual), "fitted": (convmagic.fit(jax.jit(function)), large)}
+    if name in OVER_A_BATCH:
+        steps["by_hand"] = by_hand(large // usual), large // usual * usual
+    found["first_calls"], seconds = {}, {}
+    for key, run in steps.items():
+        found["first_calls"][key], seconds[key] = first_call(*run), unit_time(*run)
+        note(found | {"time": (time_of := {key: round(own / seconds["plain"], 2) for key, own in seconds.items()})})
+    return found | {"time": time_of}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*")
     parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--here", action="store_true", help="measure one case in this process, with its settings")
     for mode in ("exact", "check", "dry"):
         parser.add_argument(f"--{mode}", dest="mode", action="store_const", const=mode)
     options = parser.parse_args()
-    if "TURNS" in os.environ:
+    if options.here:
         print(json.dumps({"name": options.names[0]} | measure(options.names[0], options.mode)), flush=True)
         return
     from models import CASES
@@ -165,10 +179,12 @@ def main():
         # Level 2 chooses among the same kernels, and leaves out the slow comparison of their results.
         flags = {None: "--xla_gpu_autotune_level=2", "exact": "--xla_gpu_autotune_level=0", "check": ""}
         env |= {"JAX_PLATFORMS": "cuda", "XLA_FLAGS": flags[options.mode]}
-    with tempfile.TemporaryDirectory() as env["TURNS"], ThreadPoolExecutor(options.jobs) as pool:
+    with ThreadPoolExecutor(options.jobs) as pool:
         for name in options.names or CASES:
             pool.submit(
-                subprocess.run, [sys.executable, __file__, name, *[f"--{options.mode}"] * bool(options.mode)], env=env
+                subprocess.run,
+                [sys.executable, __file__, "--here", name, *[f"--{options.mode}"] * bool(options.mode)],
+                env=env,
             )
 
 

@@ -125,7 +125,7 @@ def _decide(call: Call, retries: int) -> tuple[Version | None, bool]:
         _warn(shortfall(call, version, budget))
     elif version.changes and policy.announces:
         print(
-            f"convmagic: {call.name} now needs {size(need)} instead of about {size(before)}. "
+            f"convmagic: {call.name} now needs {size(need)} instead of about {size(version.instead_of)}. "
             f"It {version.description}, for {version.cost}.",
             file=sys.stderr if "IPython" not in sys.modules else sys.stdout,
         )

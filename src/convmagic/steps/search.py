@@ -33,6 +33,7 @@ class Version:
     need: Need
     work: float = 1.0  # against the call as written
     changes: tuple[str, ...] = ()
+    instead_of: int = 0  # what the call needs as written
 
     @property
     def description(self) -> str:
@@ -85,7 +86,7 @@ def search(call: Call, plain: Version, budget: int, asks_xla: bool) -> Version:
                 break
             used = min(version.need.account.peak - fixed, room)
             room = used * (budget - fixed) / max(version.need.total() - fixed, 1) * _CLOSER
-    return best
+    return replace(best, instead_of=plain.need.total())
 
 
 def _within(call: Call, plain: Version, goal: Goal) -> tuple[Version, bool]:

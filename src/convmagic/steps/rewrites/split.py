@@ -454,7 +454,7 @@ class _Plan:
 
     @cached_property
     def bound(self) -> tuple[float, float]:
-        """Its rank with nothing kept can be no better: this counts only what stays whole, and what its loops compute."""
+        """With nothing kept it ranks no better. This counts only what stays whole, and what its loops compute."""
         outer, loops = self._outline()
         self._beside = _beside(outer, [op for op, _ in loops.values()])
         return self._goal.rank(outer)[0], sum(self._work[op] for _, ops, _ in self._contents() for op in ops)
