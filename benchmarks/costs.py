@@ -70,7 +70,7 @@ def in_fresh_kernels(measure, runs=RUNS):
         with tempfile.TemporaryDirectory() as folder:
             if measure.__name__ != "seconds":  # nvitop needs the real pynvml
                 fake_gpu.add_to_startup(Path(folder))
-            kernel = Kernel(Path(folder), JAX_PLATFORMS="cpu")
+            kernel = Kernel(Path(folder), fresh=True, JAX_PLATFORMS="cpu")
             try:
                 results.append(measure(kernel))
             finally:
@@ -135,7 +135,7 @@ def watched_step():
     loop = "for _ in range(700): p = step(p, x)\njax.block_until_ready(p)"
     seconds = {"%load_ext": [], "%unload_ext": []}
     with tempfile.TemporaryDirectory() as folder:
-        kernel = Kernel(Path(folder))
+        kernel = Kernel(Path(folder), fresh=True)
         kernel.ok(fake_gpu.training_cell())
         for magic in list(seconds) * RUNS:
             seconds[magic].append(seconds_for(f"{magic} convmagic", TIMED.format(loop))(kernel))

@@ -10,6 +10,7 @@ from convmagic.model.units import release
 
 if release(version("jax")) >= (0, 8):  # compiling takes most of the time. JAX 0.7.2 miscompiles some loops with this.
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=2"
 settings.register_profile("seeded", derandomize=True, max_examples=150, deadline=None, database=None)
 settings.load_profile("seeded")
 

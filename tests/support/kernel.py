@@ -97,7 +97,7 @@ class Cell:
 
 class Kernel:
     def __init__(self, folder, like_colab=False, python=None, fresh=False, **env):
-        """A `fresh` one is a new process and not a fork, and so imports JAX in earnest."""
+        """A `fresh` one is a new process and not a fork, and so imports JAX in earnest. So is one on a real GPU."""
         self.folder = folder
         self.manager = KernelManager()
         if like_colab:
@@ -112,7 +112,7 @@ class Kernel:
                 setattr(self.manager, f"{channel}_port", next(PORTS))
         argv = [str(python or sys.executable), "-m", "ipykernel_launcher", "-f", "{connection_file}"]
         self.manager._kernel_spec = KernelSpec(argv=argv, language="python")
-        if not (fresh or python):
+        if not (fresh or python or "CUDA_VISIBLE_DEVICES" in env):
             self.manager.provisioner = ForkingProvisioner(kernel_spec=self.manager.kernel_spec, parent=self.manager)
         self.server_log = folder / "server.log"
         self._log_file = self.server_log.open("ab")

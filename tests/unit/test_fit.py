@@ -318,7 +318,10 @@ print("result", fitted.lower(w, x).as_text().count("while"), traffic, text.split
 def test_two_processes_with_unequal_memory_choose_one_program_with_no_new_traffic():
     from support.kernel import free_ports
 
-    port, env = str(next(iter(free_ports()))), os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+    port, env = (
+        str(next(iter(free_ports()))),
+        os.environ | {"PYTHONPATH": str(Path(__file__).parents[1]), "XLA_FLAGS": ""},
+    )
     children = [
         subprocess.Popen([sys.executable, "-c", TWO_PROCESSES, rank, port], stdout=subprocess.PIPE, text=True, env=env)
         for rank in "01"
@@ -355,3 +358,50 @@ def test_a_mutable_array_is_updated_once():
     for _ in range(2):
         assert_same(fitted(WEIGHTS, X, count), step(WEIGHTS, X, count))
     assert count[...] == 4
+
+
+def _noisy(weights, x, key):
+    return loss(weights[1:3], jnp.tanh(x @ weights[0]) * jax.random.normal(key, x.shape))
+
+
+def _on_each_device(weights, x, key):
+    key = jax.random.fold_in(key, lax.axis_index("b"))
+    return jax.grad(lambda weights: lax.pmean(_noisy(weights, x, key), "b"))(weights)
+
+
+def _tiled(weights, x, key):
+    filters = jnp.stack(weights[:3])
+    images = x.reshape(2, -1, WIDTH)[..., :1] * weights[0][0]
+    return lax.conv_general_dilated(images, filters, (1,), "SAME", None, None, ("NWC", "WIO", "NWC")).sum(2)
+
+
+SHARDED = {
+    "data parallel": lambda mesh: jax.grad(_noisy),
+    "tiles": lambda mesh: _tiled,
+    "a key for each device": lambda mesh: jax.shard_map(
+        _on_each_device, mesh=mesh, in_specs=(jax.P(), jax.P("b"), jax.P()), out_specs=jax.P()
+    ),
+    "a constraint": lambda mesh: (
+        lambda ws, x, key: lax.with_sharding_constraint(
+            jnp.tanh(x @ ws[0]) @ ws[1][:, :1], jax.NamedSharding(mesh, jax.P())
+        )
+    ),
+}
+
+
+@pytest.mark.each_jax
+@pytest.mark.filterwarnings("ignore:convmagic.fit cannot bring", "error:convmagic.fit cannot transform")
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [("data parallel", "Explicit"), ("tiles", "Explicit"), ("a key for each device", "Auto"), ("a constraint", "Auto")],
+)
+def test_a_sharded_call_is_split_and_keeps_its_shardings(name, kind):
+    mesh = jax.make_mesh((2,), ("b",), axis_types=(jax.sharding.AxisType[kind],))
+    weights, x = (
+        jax.device_put(a, jax.NamedSharding(mesh, spec)) for a, spec in ((WEIGHTS[:3], jax.P()), (X[:2038], jax.P("b")))
+    )
+    step, args = jax.jit(SHARDED[name](mesh)), (weights, x, jax.random.key(0))
+    fitted = convmagic.fit(step, 150_000)
+    assert "stablehlo.while" in fitted.lower(*args).as_text()
+    assert_same(ours := fitted(*args), theirs := step(*args))
+    assert jax.tree.all(jax.tree.map(lambda a, b: a.sharding.is_equivalent_to(b.sharding, a.ndim), ours, theirs))

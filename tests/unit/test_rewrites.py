@@ -195,6 +195,9 @@ SELECTING = {
     "clip": lambda y: jnp.clip(y, -0.5, 0.5),
     "of each example": lambda y: y + y.max((1, 2), keepdims=True),
     "of the batch": lambda y: y - y.min(),
+    "of segments": lambda y: jax.vmap(
+        lambda rows: jax.ops.segment_max(rows, jnp.arange(len(rows)) // 2, len(rows))[jnp.arange(len(rows)) // 2]
+    )(y),
     "top-k": lambda y: y * (abs(y) >= lax.top_k(abs(lax.stop_gradient(y)), 3)[0][..., -1:]),
 }
 
@@ -214,6 +217,41 @@ def test_a_value_still_equals_the_maximum_that_was_taken_from_it(rounds_anew, na
     found = min((recompute if how == "recomputed" else split)(program, goal), key=goal.rank)
     assert found.program is not program
     programs.assert_same(evaluate(call.staged(found.program), args), evaluate(call.jaxpr, args))
+
+
+@pytest.mark.parametrize("share", [0.9, 0.5])
+@pytest.mark.parametrize(
+    "threshold", [lambda y: y.T.max((1, 2, 3)), lambda y: y.ravel().max(), lambda y: jnp.where(y < 0.9, y, 0).max(0)]
+)
+def test_so_it_does_where_the_maximum_is_over_the_split_axis(rounds_anew, threshold, share):
+    def count(ws, x):
+        return ((y := net(ws, x)) == threshold(y)).sum(0)
+
+    rewritten(count, filters(3), normal(41, 2, 2, 2), share=share, must_fit=False)
+
+
+# Past the end of the last piece
+
+ROWS_OF_3 = normal(101, 3, 4)
+AWKWARD = {
+    "examples and their rows": lambda x, low: jax.grad(
+        lambda ws: (jnp.log(x[..., 0].ravel() - low)[:, None] * mlp(ws, x).reshape(-1, 3)).sum()
+    )(DENSE),
+    "infinity": lambda x, _: jnp.log(jax.nn.relu(x[:, 0] @ DENSE[0][:, :63])).T @ jnp.ones((101, 1)),
+    "float8": lambda x, _: jnp.tanh(x @ DENSE[0]).astype(jnp.float8_e4m3fn).max().astype("f4"),
+    "truth values": lambda x, _: (high := jnp.tanh(x[:, 0] @ DENSE[0][:, :7]) > 0.9).T @ high,
+}
+
+
+@pytest.mark.parametrize("name", AWKWARD)
+def test_what_fills_the_last_piece_does_not_count(name):
+    args = ROWS_OF_3, ROWS_OF_3[..., 0].ravel() - 0.1
+    call = call_of(AWKWARD[name], *args)
+    usage = account(call.program)
+    found = next(split(call.program, Goal(usage.fixed() + (usage.peak - usage.fixed()) * 0.3)))
+    with jax.numpy_rank_promotion("raise"):
+        jaxpr = call.staged(found.program)
+    programs.assert_same(evaluate(jaxpr, args), evaluate(call.jaxpr, args))
 
 
 # Each rule by itself

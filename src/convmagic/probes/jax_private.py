@@ -30,7 +30,6 @@ NAMES = {
     "trace_state_clean": ("jax._src.core", (0,)),
     "unmapped_aval": ("jax._src.core", (0,)),
     "pvary": ("jax._src.core", (0, 7)),
-    "zeros_like_aval": ("jax._src.ad_util", (0,)),
     "_convert_element_type": ("jax._src.lax.lax", (0,)),
     "threefry2x32_p": ("jax.extend.random", (0,)),
 }

@@ -119,7 +119,7 @@ def split_of(op: Op, port: int, part: Part) -> Split | None:
     if op.name == "reshape":
         return _reshape(op, port, part)
     factor = next((factor for factor in factors(op) if factor.dims[port] == part.dim), None)
-    if factor is None or (factor.scales and part.outer != 1) or (factor.reduction and op.is_threshold):
+    if factor is None or (factor.scales and part.outer != 1):
         return None
     scales = factor.scales or [1] * len(factor.dims)
     unit = part.scale / scales[port]
@@ -198,7 +198,7 @@ def _broadcast(op: Op) -> Iterator[Factor]:
 
 def _random_bits(op: Op) -> Iterator[Factor]:
     """Partitionable threefry is a function of the key and of each element's position. Other generators are not."""
-    if "fry" not in str(op.inputs[0].aval.dtype) or op.params.get("num_streams", 1) != 1:
+    if str(op.inputs[0].aval.dtype) != "key<fry>" or op.params.get("num_streams", 1) != 1:
         return
     keys, shape = len(op.inputs[0].shape), op.outputs[0].shape
     yield from (Factor((dim, dim)) for dim in range(keys))

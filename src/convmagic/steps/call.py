@@ -96,7 +96,8 @@ class Call:
     def stage(self, function: Callable[..., list[Any]], avals: list[Any]) -> Any:
         """Its closed jaxpr. The user's Python has no part in it."""
         axes = [(self.lowering.axis_name, self.lowering.replicas)] if self.lowering.replicas else None
-        return jax.make_jaxpr(function, axis_env=axes)(*avals)
+        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):  # whatever the user has set
+            return jax.make_jaxpr(function, axis_env=axes)(*avals)
 
     def ask_xla(self, program: Program, on_gpu: bool) -> "Future[XlaPlan]":
         """Lowers here and compiles in a thread, so that an interrupt is heard."""

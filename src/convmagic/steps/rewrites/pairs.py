@@ -157,7 +157,10 @@ def _in_blocks(forward: Op, backward: Op, dropped: set[Value]) -> tuple[Op, Op]:
 
     def joined(stacks: Any, last: Any) -> Any:
         """From the whole blocks' stacks, and the last block's."""
-        pieces = [jnp.reshape(stacks[::-1] if reverse else stacks, (-1, *stacks.shape[2:])), *[last] * bool(rest)]
+        pieces = [
+            jnp.reshape(stacks[::-1] if reverse else stacks, (blocks * each, *stacks.shape[2:])),
+            *[last] * bool(rest),
+        ]
         return jnp.concatenate(pieces[::-1] if reverse else pieces)
 
     def first_pass(*operands: Any) -> list[Any]:

@@ -1,13 +1,13 @@
 """Runs operations over one axis, a piece at a time, as one loop.
 
 Piece `n` owns `size` positions from `n * size`, each value at its own scale. A value is computed over that range and a
-margin, which is what later windows read. Positions past the end repeat the last one, and are masked wherever they
-could count.
+margin, which is what later windows read. Positions past the end repeat those of the piece before, so that they too
+hold whole examples, and are masked wherever they could count.
 """
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -23,7 +23,7 @@ from convmagic.steps.program import CONV, DOT, Op, Program, Value, barrier, vary
 from convmagic.steps.running import bind, control, in_place_of, params_for, run
 
 _REDUCERS = {
-    "sum": lax.add, "prod": lax.mul, "max": lax.max, "min": lax.min, "and": lax.bitwise_and, "or": lax.bitwise_or,
+    "sum": jnp.add, "prod": lax.mul, "max": lax.max, "min": lax.min, "and": lax.bitwise_and, "or": lax.bitwise_or,
     SAME: lambda _, new: new,
 }  # fmt: skip
 
@@ -120,44 +120,45 @@ class Loop:
         """With `sharded`, each device loops over its own examples, and sums meet once, afterwards."""
         keys = [(value, part) for value in self.operands for part in sorted(self.whole_parts(value), key=str)]
         arrays = {v: x if v.constant is None else jnp.asarray(x) for v, x in zip(self.operands, operands, strict=True)}
-        given = [arrays[value] for value, _ in keys]
-        if sharded is None:
-            return self._looped(dict(zip(keys, given, strict=True)), size, count, None)
+        typed = [getattr(value.aval, "sharding", None) for value in (*self.results, *self.operands)]
+        explicit = next((own.mesh for own in typed if own and own.mesh.explicit_axes), None)
+
+        def looped(*given: Any) -> list[Any]:
+            each = size // sharded.count if sharded else size
+            return self._looped(dict(zip(keys, given, strict=True)), _Piece(0, each, count, sharded, bool(explicit)))
 
         def spec(part: Part | None) -> Any:
-            return jax.sharding.PartitionSpec(*([None] * part.dim + [sharded.names] if part else []))
+            return jax.sharding.PartitionSpec(*([None] * part.dim + [sharded.names] if part and sharded else []))
 
-        def on_a_device(*local: Any) -> list[Any]:
-            return self._looped(dict(zip(keys, local, strict=True)), size // sharded.count, count, sharded)
+        def on_each_device(*given: Any) -> list[Any]:
+            assert sharded is not None
+            specs = tuple(spec(part) for _, part in keys), [spec(self.makers[value][1]) for value in self.results]
+            mesh = jax.sharding.get_abstract_mesh() if explicit else sharded.mesh
+            options = {"mesh": mesh, "axis_names": set(sharded.names), "check_vma": False}
+            return list(jax.shard_map(looped, in_specs=specs[0], out_specs=specs[1], **options)(*given))
 
-        specs = tuple(spec(part) for _, part in keys), [spec(self.makers[value][1]) for value in self.results]
-        explicit = getattr(sharded.mesh, "explicit_axes", ())
-        if explicit:
-            given = [
-                jax.sharding.reshard(x, jax.NamedSharding(sharded.mesh, own))
-                for x, own in zip(given, specs[0], strict=True)
-            ]
-        options = {"mesh": sharded.mesh, "axis_names": set(sharded.names), "check_vma": False}
-        results = jax.shard_map(on_a_device, in_specs=specs[0], out_specs=specs[1], **options)(*given)
-        if explicit:
-            wanted = (jax.NamedSharding(sharded.mesh, value.aval.sharding.spec) for value in self.results)
-            results = list(map(jax.sharding.reshard, results, wanted))
-        return list(results)
+        loop = on_each_device if sharded else looped
+        if explicit:  # such a mesh wants each value's sharding stated, which is left to XLA for the pieces
+            wanted = [jax.NamedSharding(explicit, value.aval.sharding.spec) for value in self.results]
+            loop = jax.sharding.auto_axes(loop, axes=explicit.explicit_axes, out_sharding=wanted)
+        results = zip(loop(*(arrays[value] for value, _ in keys)), self.results, strict=True)
+        # A piece need not divide among the devices, so the user's constraints apply only now.
+        return [lax.with_sharding_constraint(x, value.sharding) if value.sharding else x for x, value in results]
 
-    def _looped(
-        self, whole: dict[tuple[Value, Part | None], Any], size: int, count: int, sharded: Sharded | None
-    ) -> list[Any]:
+    def _looped(self, whole: dict[tuple[Value, Part | None], Any], first: "_Piece") -> list[Any]:
+        sharded = first.sharded
+
         def start(value: Value) -> Any:
             (_, part, reduction), aval = self.makers[value], value.aval
             shape = [
                 n // (sharded.count if sharded and part and dim == part.dim else 1) for dim, n in enumerate(aval.shape)
             ]
             dtype = _wide(aval.dtype) if reduction == "sum" else aval.dtype
-            zeros = jnp.zeros_like(jax.ShapeDtypeStruct(shape, dtype)) if sharded else _zeros_like(aval, dtype)
+            zeros = jnp.zeros(shape, dtype) if sharded else _varying_like(jnp.zeros(shape, dtype), aval)
             return jnp.full_like(zeros, _identity(reduction, dtype)) if reduction not in (None, SAME, "sum") else zeros
 
         def step(totals: list[Any], index: Any) -> tuple[list[Any], None]:
-            piece = _Piece(index, size, count, sharded, self.has_windows)
+            piece = replace(first, index=index)
             known = piece.compute(self, whole)
             for at, value in enumerate(self.results):
                 op, part, reduction = self.makers[value]
@@ -170,7 +171,7 @@ class Loop:
                     totals[at] = piece.write(totals[at], _strong(own, totals[at].dtype), value, part)
             return totals, None
 
-        totals, _ = lax.scan(step, list(map(start, self.results)), jnp.arange(count, dtype="int32"))
+        totals, _ = lax.scan(step, list(map(start, self.results)), jnp.arange(first.count, dtype="int32"))
         for at, value in enumerate(self.results):
             if sharded and (reduction := self.makers[value][2]) not in (None, SAME):
                 across = lax.psum if reduction == "sum" else partial(_across_devices, reduction)
@@ -207,7 +208,7 @@ class _Piece:
     size: int
     count: int
     sharded: Sharded | None
-    has_windows: bool
+    was_explicit: bool  # its operations were traced for a mesh with explicit axes
 
     def compute(self, loop: Loop, whole: dict[tuple[Value, Part | None], Any]) -> dict[Value, Any]:
         known: dict[Value, Any] = {}
@@ -250,10 +251,14 @@ class _Piece:
         low, length = self._range(part, margin)
         return low >= 0 and (self.count - 1) * self.size * part.scale + low + length <= self._length(value, part)
 
+    def _sources(self, value: Value, part: Part, margin: Margin) -> Any:
+        """The position whose data each one holds."""
+        places, length = self._positions(part, margin), self._length(value, part)
+        return jnp.clip(places - (places >= length) * int(self.size * part.scale), 0, length - 1)
+
     def _indices(self, value: Value, part: Part, margin: Margin) -> Any:
         """Along the whole value's dimension."""
-        length = self._length(value, part)
-        own = jnp.clip(self._positions(part, margin), 0, length - 1)
+        own, length = self._sources(value, part, margin), self._length(value, part)
         own += lax.axis_index(self.sharded.names) * length if self.sharded else 0
         return (jnp.arange(part.outer, dtype="int32")[:, None] * part.length(value) + own).reshape(-1)
 
@@ -274,7 +279,7 @@ class _Piece:
         start = jnp.clip(self._start(part) + low, 0, max(total - length, 0))
         x = lax.dynamic_slice_in_dim(_runs(x, part), start, min(length, total), dim)
         if not self._is_inside(value, part, margin):
-            x = jnp.take(x, self._positions(part, margin) - start, dim, mode="clip")
+            x = jnp.take(x, self._sources(value, part, margin) - start, dim, mode="clip")
         return _merged(x, part)
 
     def write(self, whole: Any, x: Any, value: Value, part: Part) -> Any:
@@ -308,15 +313,12 @@ class _Piece:
         if op.bodies:
             return control(op, operands, [partial(self._body, op, body, split, margin) for body in op.bodies])
         reduction, first = split.reductions[0], bool(split.window)
-        counted = [at for at in range(first, len(op.inputs)) if reduction and split.parts[at]]
-        if op.name in (CONV, DOT) and not self.has_windows:  # past the end lie copies, so one zero in a product will do
-            counted = sorted(counted, key=lambda at: op.inputs[at].bytes)[:1]
-        for at in counted:
+        for at in range(first, len(op.inputs)) if reduction else ():
             if part := split.parts[at]:
                 fill = _identity(reduction, operands[at].dtype)
                 operands[at] = self._masked(operands[at], op.inputs[at], part, margin, fill, owned=True)
         if op.name in ("iota", "random_bits") and not split.parts[0] if op.inputs else op.name == "iota":
-            return [self._generated(op, split, margin, operands)]
+            return [_varying_like(self._generated(op, split, margin, operands), op.outputs[0].aval)]
         if op.name in ("sharding_constraint", "reshard") or (op.name == "pvary" and self.sharded):
             return operands
         shapes = [jnp.shape(x) for x in operands]
@@ -342,7 +344,7 @@ class _Piece:
         return self._bind_as_it_is(op, operands, own)
 
     def _bind_as_it_is(self, op: Op, operands: Sequence[Any], own: dict[str, Any]) -> Sequence[Any]:
-        if self.sharded is None:
+        if not (self.sharded or self.was_explicit):
             return bind(op, operands, own)
         return bind(
             op, operands, own | {key: None for key in ("sharding", "out_sharding") if key in own}, context=False
@@ -433,7 +435,7 @@ def resample(x: Any, dim: int, sources: Any, weights: Any) -> Any:
 
     def term(at: int) -> Any:
         taken = jnp.take(x, sources[:, at], dim, mode="clip").astype(_wide(x.dtype))
-        weight = lax.broadcast_in_dim(weights[:, at].astype(taken.dtype), taken.shape, (dim,))
+        weight = weights[:, at].astype(taken.dtype).reshape(-1, *[1] * (x.ndim - dim - 1))
         return jnp.where(weight != 0, taken * weight, 0)
 
     return sum(map(term, range(1, sources.shape[1])), term(0)).astype(x.dtype)
@@ -472,7 +474,7 @@ def _merged(x: Any, part: Part) -> Any:
 
 
 def _where(keep: Any, dim: int, x: Any, other: Any) -> Any:
-    return jnp.where(lax.broadcast_in_dim(keep, x.shape, (dim,)), x, other)
+    return jnp.where(keep.reshape(-1, *[1] * (x.ndim - dim - 1)), x, other)
 
 
 def _wide(dtype: Any) -> Any:
@@ -483,10 +485,9 @@ def _identity(reduction: str | None, dtype: Any) -> Any:
     if reduction == "and" or (reduction == "min" and dtype == np.bool_):
         return ~np.zeros((), dtype)
     if reduction in ("max", "min") and dtype != np.bool_:
-        limits = (
-            (-np.inf, np.inf) if jnp.issubdtype(dtype, jnp.inexact) else (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
-        )
-        return np.asarray(limits[reduction == "min"], dtype)
+        info = jnp.finfo(dtype) if jnp.issubdtype(dtype, jnp.inexact) else jnp.iinfo(dtype)
+        has_infinity = jnp.issubdtype(dtype, jnp.inexact) and np.isinf(np.asarray(np.inf, dtype))  # float8 may not
+        return np.asarray(((-np.inf, np.inf) if has_infinity else (info.min, info.max))[reduction == "min"], dtype)
     return np.asarray(reduction == "prod", dtype)
 
 
@@ -494,13 +495,10 @@ def _across_devices(reduction: str, x: Any, names: tuple[str, ...]) -> Any:
     return lax.reduce(lax.all_gather(x, names), _identity(reduction, x.dtype), _REDUCERS[reduction], (0,))
 
 
-def _zeros_like(aval: Any, dtype: Any) -> Any:
-    """With its sharding, and varying among a `shard_map`'s devices as it does."""
-    if jnp.issubdtype(dtype, jax.dtypes.prng_key):
-        return jnp.zeros(aval.shape, dtype)
-    zeros = jax_private.get("zeros_like_aval")(aval.update(dtype=dtype, weak_type=False))
-    missing = tuple(sorted(varying_axes(aval) - varying_axes(jax.typeof(zeros))))
-    return jax_private.get("pvary")(zeros, missing) if missing else zeros
+def _varying_like(x: Any, aval: Any) -> Any:
+    """Among the devices of a `shard_map`."""
+    missing = tuple(sorted(varying_axes(aval) - varying_axes(jax.typeof(x))))
+    return jax_private.get("pvary")(x, missing) if missing else x
 
 
 def _strong(x: Any, dtype: Any) -> Any:

@@ -5,6 +5,7 @@ indices and the matrix are constants, which show that each result reads only its
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from fractions import Fraction
 from functools import partial
@@ -13,10 +14,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from convmagic.probes.attempts import attempt
 from convmagic.steps.axes import RESAMPLE, Window
 from convmagic.steps.program import DOT, Op, Program, Role, Value
 from convmagic.steps.rewrites.pieces import resample
-from convmagic.steps.running import run
+from convmagic.steps.running import bind, run
 
 _SHORTEST = 16
 _MOST_SOURCES = 16  # of one result
@@ -25,18 +27,23 @@ _SIMPLEST_RATIO = 16
 
 def with_resizes_as_windows(program: Program) -> Program:
     made_here: set[Value] = set()  # from no argument
-    ops = []
+    ops: list[Op] = []
     for op in program.ops:
         given = [value in made_here or (value.constant is not None and not value.shape) for value in op.inputs]
         if op.repeatable and all(given):
             made_here.update(op.outputs)
-        ops += (any(given) and not all(given) and _as_resample(op, given, program)) or [op]
+        found = attempt(_as_resample, op, given, program) if any(given) and not all(given) else None
+        ops += found or [op]
     return program.with_ops(ops)
 
 
 def _as_resample(op: Op, is_constant: list[bool], program: Program) -> list[Op] | None:
+    def anywhere(op: Op, operands: list[Any]) -> Sequence[Any]:
+        """Outside the `shard_map` that it may stand in."""
+        return operands if op.name == "pvary" else bind(op, operands)
+
     def evaluated(value: Value) -> Any:
-        return np.asarray(jax.jit(partial(run, Program([], program.ops, [value]).pruned()))()[0])
+        return np.asarray(jax.jit(partial(run, Program([], program.ops, [value]).pruned(), apply=anywhere))()[0])
 
     if not jax.numpy.issubdtype(op.outputs[0].aval.dtype, jax.numpy.floating) if op.outputs else True:
         return None
@@ -53,7 +60,7 @@ def _as_resample(op: Op, is_constant: list[bool], program: Program) -> list[Op] 
         return None
     offsets, collapsed, indexed, *batching = op.params["dimension_numbers"]
     table, picked = op.inputs[0].shape, (op.outputs[0] if op.name == "gather" else op.inputs[2]).shape
-    dim, rank = indexed[0], len(table)
+    dim, rank = next(iter(indexed), 0), len(table)
     is_one_row = tuple(collapsed) == tuple(indexed) == (dim,) and len(picked) == rank and not any(batching)
     if not is_one_row or dim in offsets or table[:dim] + table[dim + 1 :] != picked[:dim] + picked[dim + 1 :]:
         return None

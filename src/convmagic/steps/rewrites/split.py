@@ -194,7 +194,8 @@ def _regions(axes: Axes, values: list[Value], dim: int, large: float, is_local: 
         tried.update(
             other for op, _ in axes.touching[value] if op.bodies for other in op.outputs if other.shape == value.shape
         )
-        if splits := _between_large_ones(axes, reached, partial(is_large, share=1 if is_local else _NOT_TINY)):
+        splits = _between_large_ones(axes, reached, partial(is_large, share=1 if is_local else _NOT_TINY))
+        if splits := _without_whole_thresholds(axes, splits):
             taken.update(splits)
             region = _Region(splits, value, chosen, _sharding(reached))
             if region.length > region.grain:
@@ -218,6 +219,19 @@ def _between_large_ones(axes: Axes, reached: dict[Op, Split], is_large: Callable
 
     kept = beyond(True) & beyond(False)
     return {op: own for op, own in reached.items() if op in kept}
+
+
+def _without_whole_thresholds(axes: Axes, splits: dict[Op, Split]) -> dict[Op, Split]:
+    """One that is needed whole is picked outside the loops, from the stored copy that its comparison then reads too."""
+
+    def flows(op: Op) -> bool:
+        results = zip(op.outputs, splits[op].parts[len(op.inputs) :], strict=True)
+        ports = ((part, *port) for value, part in results for port in axes.touching[value])
+        return all(part and other in splits and splits[other].parts[at] == part for part, other, at in ports)
+
+    while whole := {op for op in splits if op.is_threshold and not flows(op)}:
+        splits = {op: own for op, own in splits.items() if op not in whole}
+    return splits
 
 
 def _sharding(splits: dict[Op, Split]) -> Sharded | None:

@@ -4,6 +4,7 @@ A value that is computed twice may differ in its last bit, and would then equal 
 copy. So each such comparison picks its threshold anew, from the very copy that it compares.
 """
 
+from collections import Counter
 from dataclasses import replace
 
 import jax.numpy as jnp
@@ -13,11 +14,11 @@ from convmagic.steps.program import Op, Program, Value, can_rebuild
 _COMPARING = ("eq", "ne", "ge", "gt", "le", "lt")
 _PICKING = {
     "clamp", "cummax", "cummin", "max", "min", "reduce_max", "reduce_min", "reduce_window_max", "reduce_window_min",
-    "sort", "top_k",
+    "scatter-max", "scatter-min", "sort", "top_k",
 }  # fmt: skip
 _EXACT = _PICKING | {
     "abs", "broadcast_in_dim", "convert_element_type", "copy", "dynamic_slice", "gather", "neg", "reshape", "rev",
-    "slice", "squeeze", "stop_gradient", "transpose",
+    "select_n", "slice", "squeeze", "stop_gradient", "transpose",
 }  # fmt: skip
 _LONGEST_WAY = 8
 
@@ -29,12 +30,12 @@ def with_own_thresholds(program: Program) -> Program:
     for op in program.ops:
         if can_rebuild(op) and (bodies := list(map(with_own_thresholds, op.bodies))) != op.bodies:
             op = replace(op, bodies=bodies, rebuilt=True)
-        elif op.name in _COMPARING and jnp.issubdtype(op.inputs[0].aval.dtype, jnp.floating):
-            left, right = (_sources(value, program, places) for value in op.inputs)
-            shared = {value for value in left & right if value.constant is None}
+        if len(op.inputs) > 1 and _compares(op):
+            found = Counter(source for value in set(op.inputs) for source in _sources(value, program, places))
+            shared = {value for value, count in found.items() if count > 1 and value.constant is None}
             copies = {value: value for value in shared}
             way = []
-            for step in (program.ops[at] for at in sorted({places[v] for v in (left | right) - shared if v in places})):
+            for step in (program.ops[at] for at in sorted({places[v] for v in found.keys() - shared if v in places})):
                 if not copies.keys().isdisjoint(step.inputs):
                     inputs = [copies.get(value, value) for value in step.inputs]
                     copies |= {value: value.twin() for value in step.outputs}
@@ -45,6 +46,12 @@ def with_own_thresholds(program: Program) -> Program:
                 op = replace(op, inputs=[copies.get(value, value) for value in op.inputs])
         ops.append(op)
     return program.with_ops(ops)
+
+
+def _compares(op: Op) -> bool:
+    if op.name in _COMPARING:
+        return bool(jnp.issubdtype(op.inputs[0].aval.dtype, jnp.floating))
+    return any(_compares(inner) for body in op.bodies for inner in body.ops)
 
 
 def _sources(value: Value, program: Program, places: dict[Value, int]) -> set[Value]:
