@@ -6,10 +6,7 @@ from hypothesis import settings
 from support import fake_gpu
 from support.kernel import Kernel
 
-from convmagic.model.units import release
-
-if release(version("jax")) >= (0, 8):  # compiling takes most of the time. JAX 0.7.2 miscompiles some loops with this.
-    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # compiling takes most of the time
 os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=2"
 settings.register_profile("seeded", derandomize=True, max_examples=150, deadline=None, database=None)
 settings.load_profile("seeded")

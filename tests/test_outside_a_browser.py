@@ -75,6 +75,7 @@ def test_nbclient_and_papermill_fail(clean_env, tmp_path):
 
 
 @pytest.mark.each_ipython
+@pytest.mark.soak
 def test_the_documented_cure_drops_colabs_widget_state_and_keeps_the_card(clean_env, tmp_path):
     saved = notebook("%load_ext convmagic", "raise ValueError('RESOURCE_EXHAUSTED: Out of memory allocating 9 bytes.')")
     NotebookClient(saved, allow_errors=True).execute()
@@ -89,6 +90,7 @@ def test_the_documented_cure_drops_colabs_widget_state_and_keeps_the_card(clean_
 
 
 @pytest.mark.each_jax
+@pytest.mark.soak
 def test_the_tour_runs_to_its_end(clean_env):
     tour = nbformat.read(ROOT / "notebooks/tour.ipynb", as_version=4)
     (fitting,) = (cell for cell in tour.cells if cell.cell_type == "code" and "convmagic.fit" in cell.source)

@@ -14,7 +14,8 @@ FAIL = "fake_gpu.fail('headroom')"
 FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 
 
-@pytest.mark.parametrize("app", ["lab", pytest.param("notebook", marks=pytest.mark.soak)])
+@pytest.mark.parametrize("app", ["lab", "notebook"])
+@pytest.mark.soak
 def test_from_a_failing_conv_to_a_cured_kernel(lab, open_notebook, app):
     notebook = open_notebook(
         LOAD, fake_gpu.training_cell(), f"import os; print(os.environ.get('{FRACTION}'))", FAIL, app=app
@@ -52,6 +53,7 @@ def test_from_a_failing_conv_to_a_cured_kernel(lab, open_notebook, app):
     assert [stack for stack in notebook.errors if "blob:" in stack] == []  # anywidget loads card.js as a blob
 
 
+@pytest.mark.soak
 def test_a_click_during_a_cell_changes_nothing_and_memory_keeps_moving(lab, open_notebook):
     busy = "import os, time\nresult = 'kept'; print('has begun')\nwhile not os.path.exists('go'): time.sleep(0.05)"
     notebook = open_notebook(LOAD, FAIL, busy, "time.sleep(1); print(result)")
@@ -159,6 +161,7 @@ def test_a_calls_convs_sort_and_a_bug_report_downloads(open_notebook):
     assert "jnp.ones((1, 64, 1, 1), jnp.int32)" in Path(download.value.path()).read_text()
 
 
+@pytest.mark.soak
 def test_a_step_that_does_not_fit_is_drawn_and_a_click_fits_it(open_notebook):
     model = (
         "import jax, jax.numpy as jnp\nfrom support import seams; seams.set_ram(16 * 2**20)\n"

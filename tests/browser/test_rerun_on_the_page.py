@@ -50,6 +50,7 @@ def test_only_the_pages_text_runs_and_each_cell_once(lab, folder, open_cells):
     assert (folder / "results.csv").read_text() == "1,2\n" * 4
 
 
+@pytest.mark.soak
 def test_a_cell_that_endangers_a_file_or_never_ran_is_shown_first(lab, folder, open_cells):
     notebook = open_cells(WIPE.format("a"), "%%writefile .env\nKEY=made_up", "never = 'ran'", TRAIN, "print(never)")
     notebook.run(0, 1, 2, 4)

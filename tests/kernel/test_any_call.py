@@ -64,6 +64,7 @@ def test_it_fails_with_its_weights_whole_and_trains_after_one_click(kernel, name
         assert cell.stream("stdout").count("now needs") == 2
 
 
+@pytest.mark.soak
 def test_a_check_of_keras_stops_at_the_step_and_leaves_the_model_as_it_was(kernel):
     set_up, train, weights = NOTEBOOKS["keras"]
     kernel.ok(f"{set_up}\n{LITTLE_RAM}\nbefore = {weights}")
@@ -77,6 +78,7 @@ def test_a_check_of_keras_stops_at_the_step_and_leaves_the_model_as_it_was(kerne
 
 
 @pytest.mark.each_jax
+@pytest.mark.soak
 def test_every_kind_of_call_is_fitted_until_that_is_undone(kernel):
     can_fit(kernel)
     kernel.ok(STEP + "expected = jax.jit(update)(w, x[:8])")
@@ -98,6 +100,7 @@ def test_every_kind_of_call_is_fitted_until_that_is_undone(kernel):
     assert kernel.run("step(w, x)").status == "error"
 
 
+@pytest.mark.soak
 def test_typed_it_runs_the_cell_again_only_if_asked_and_it_can_be_kept(start_kernel, tmp_path):
     (notebook := tmp_path / "train.ipynb").touch()
     env = {"JAX_PLATFORMS": "cpu", "JPY_SESSION_NAME": str(notebook)}
@@ -116,6 +119,7 @@ def test_typed_it_runs_the_cell_again_only_if_asked_and_it_can_be_kept(start_ker
     assert "now needs" in start_kernel(**env).ok(STEP + "step(w, x)").stream("stdout")
 
 
+@pytest.mark.soak
 def test_kerass_shape_errors_get_a_card_whatever_the_layer_is_called(start_kernel):
     kernel = start_kernel(JAX_PLATFORMS="cpu", KERAS_BACKEND="jax")
     kernel.ok(

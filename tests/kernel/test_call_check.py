@@ -234,6 +234,7 @@ before = values()
 
 
 @pytest.mark.each_jax
+@pytest.mark.soak
 def test_nnx_models_are_left_whole(kernel):
     if kernel.value("jax.__version_info__") < (0, 5):
         pytest.skip("NNX was experimental then")
@@ -385,6 +386,7 @@ def on_one_device(step):
     ],
     ids=["sharded arguments", "declared shardings", "shard_map"],
 )
+@pytest.mark.soak
 def test_a_fitted_step_keeps_its_shardings_and_meets_the_budget_on_each_device(kernel, step):
     if kernel.value("jax.__version_info__") < (0, 7):
         pytest.skip("fit needs a newer JAX")
@@ -453,6 +455,7 @@ def test_a_long_chain_of_cheap_operations_is_counted(kernel):
     assert plan["peak"][0]["source"] and plan["planned"] > 10 * 2**27  # each layer's result takes 2**27
 
 
+@pytest.mark.soak
 def test_the_suggestion_passes_its_own_check_when_the_weights_dwarf_the_checked_batch(kernel):
     kernel.ok(
         f"{DEEP}ram(3072)\nws = [S((4096, 4096), 'f4')] * 8\n@functools.partial(jax.jit, donate_argnums=(0, 1))\n"
@@ -490,6 +493,7 @@ def test_with_no_conv_the_batch_is_the_length_that_the_products_have(kernel, bod
     assert ((batch["size"], batch["axis"]), batch["names"], batch["largest"] > 100) == (found, ["x"], True)
 
 
+@pytest.mark.soak
 def test_another_gpu_is_planned_for_without_one_and_a_script_gets_the_same_report(kernel):
     kernel.ok("many = S((8192, 64, 64, 3), 'f4'), S((8192, 10), 'f4')")
     small, large = (check(kernel, f"--memory {size} step(params, *many)") for size in ("8GiB", "80 GiB"))

@@ -78,6 +78,7 @@ def test_a_neighbour_is_named_when_only_it_is_in_the_way(kernel, tmp_path):
     assert report["findings"][0]["summary"].startswith("Another process holds 30 GiB")
 
 
+@pytest.mark.soak
 def test_a_suggestion_passes_its_own_check_and_each_way_out_has_its_price(kernel):
     kernel.ok(DEEP)
     kernel.ok("%convcheck deep(w, x)")
@@ -91,6 +92,7 @@ def test_a_suggestion_passes_its_own_check_and_each_way_out_has_its_price(kernel
     assert all(option["need"] <= plan["available"] < plan["need"] for option in plan["options"])
 
 
+@pytest.mark.soak
 def test_a_gpu_that_was_described_gets_no_live_reading_of_this_one(kernel):
     kernel.ok(DEEP)
     widget = widget_of(kernel.ok("%convcheck --memory 2GiB deep(w, S((64, 512, 512, 4), 'f4'))"))
@@ -99,6 +101,7 @@ def test_a_gpu_that_was_described_gets_no_live_reading_of_this_one(kernel):
     assert ("as described" in memory, "Now" in memory) == (True, False)
 
 
+@pytest.mark.soak
 def test_the_search_for_tiny_examples_stops_at_its_bound(kernel):
     kernel.ok(DEEP)
     kernel.ok("%convcheck deep(w, S((64, 2, 2, 4), 'f4'))")

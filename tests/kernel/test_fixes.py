@@ -37,6 +37,7 @@ def test_a_click_restarts_confirms_cures_and_can_be_undone(gpu_kernel):
     assert "nothing to undo" in kernel.ok("%convcheck --undo").stream("stdout")
 
 
+@pytest.mark.soak
 def test_a_fix_that_did_not_help_gives_way_to_the_next(start_kernel, tmp_path):
     fake_gpu.add_to_startup(tmp_path)
     kernel = start_kernel(JAX_PLATFORMS="cpu", XLA_FLAGS="--xla_gpu_autotune_level=3 --xla_cpu_enable_fast_math=false")
@@ -102,6 +103,7 @@ def test_a_restart_keeps_what_an_ordinary_one_keeps(gpu_kernel):
 
 
 @pytest.mark.each_ipykernel
+@pytest.mark.soak
 def test_a_hung_exit_handler_delays_the_restart_but_loses_no_file(gpu_kernel):
     gpu_kernel.ok(
         "import atexit, threading, time\nfile = open('out.txt', 'w'); file.write('kept')\n"
@@ -130,6 +132,7 @@ def test_cells_queued_behind_the_magic_are_skipped_not_left_waiting(gpu_kernel):
     assert not (gpu_kernel.folder / "ran").exists()
 
 
+@pytest.mark.soak
 def test_a_click_that_waited_behind_a_cell_does_nothing(gpu_kernel):
     kernel = gpu_kernel
     widget = widget_of(kernel.run(FAIL))

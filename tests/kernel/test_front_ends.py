@@ -87,6 +87,7 @@ def test_with_the_live_card_off_no_widget_is_made_and_the_magic_confirms(colab):
 
 
 @pytest.mark.each_ipykernel
+@pytest.mark.soak
 def test_a_copy_found_through_sys_path_comes_back_and_leaves_the_paths_as_they_began(not_installed):
     kernel = not_installed
     fresh = kernel.value(PATHS)

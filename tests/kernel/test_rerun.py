@@ -110,6 +110,7 @@ def test_an_error_that_capture_swallows_stops_the_run(colab):
     await_text(kernel, send(kernel, "%convcheck --fix smaller-pool --rerun"), "Stopped by ZeroDivisionError at In[2]")
 
 
+@pytest.mark.soak
 def test_without_ids_a_text_that_may_be_overwritten_does_not_get_at_a_file(colab):
     kernel = colab
     kernel.ok(START)
@@ -124,6 +125,7 @@ def test_without_ids_a_text_that_may_be_overwritten_does_not_get_at_a_file(colab
 
 @pytest.mark.each_ipykernel
 @pytest.mark.each_ipython
+@pytest.mark.soak
 def test_colabs_page_is_read_and_a_long_cell_loses_neither_its_work_nor_the_old_file(colab):
     kernel = colab
     kernel.finish(kernel.start("from support import fake_colab; fake_colab.install()", store_history=False))
@@ -159,6 +161,7 @@ def test_a_kill_during_the_restart_leaves_no_cells_text_on_disk(colab):
     assert [path for path in kernel.folder.rglob("*") if path.is_file() and b"made_up" in path.read_bytes()] == []
 
 
+@pytest.mark.soak
 def test_a_cell_that_fails_again_gets_a_card_whose_fix_runs_the_same_cells(colab):
     kernel = colab
     kernel.ok(START)

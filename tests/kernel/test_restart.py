@@ -110,6 +110,7 @@ def state_of(kernel):
     return kernel.value("state")
 
 
+@pytest.mark.soak
 def test_a_fix_keeps_what_an_ordinary_restart_keeps_and_inherits_no_more(start_kernel, tmp_path):
     """The launcher's limits are tighter than the server's, and both restarts must keep them."""
     launcher = tmp_path / "launcher"

@@ -70,6 +70,7 @@ def test_a_value_set_too_late(kernel):
     assert (report["fixes"][0]["env"], report["fixes"][0]["restart"]) == ({FRACTION: "0.5"}, True)
 
 
+@pytest.mark.soak
 def test_a_shadowing_cudnn_is_taken_off_the_path(on_gpu, tmp_path):
     for folder, number in (("old", "9.1.0"), ("nvidia/cudnn/lib", "9.10.2")):  # pip's is beside the plugin
         (tmp_path / folder).mkdir(parents=True)

@@ -132,6 +132,7 @@ FILTERS = [shaped(3, 3, 32, 32)] * 2
 
 
 @pytest.mark.skipif(not hooks.can_fit(), reason="this JAX only has its calls checked")
+@pytest.mark.soak
 def test_a_gans_batch_is_found_and_the_price_is_that_of_the_program_that_fit_runs(ram):
     ram(200)
     args = FILTERS, [shaped(3, 3, 3, 32), *FILTERS], shaped(256, 32, 32, 32), shaped(256, 32, 32, 3)

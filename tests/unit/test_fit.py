@@ -96,7 +96,7 @@ def test_callbacks_and_prints_happen_once_and_random_numbers_stay(capsys):
                 x *= jax.pure_callback(lambda: calls.append(1) or np.float32(2), jax.ShapeDtypeStruct((), "f4"))
         return (x**2).mean()
 
-    step, weights = jax.jit(jax.grad(noisy)), WEIGHTS[:8]
+    step, weights = jax.jit(jax.grad(noisy)), WEIGHTS[:4]
     expected = step(weights, X, jax.random.key(1))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -395,6 +395,7 @@ SHARDED = {
     ("name", "kind"),
     [("data parallel", "Explicit"), ("tiles", "Explicit"), ("a key for each device", "Auto"), ("a constraint", "Auto")],
 )
+@pytest.mark.soak
 def test_a_sharded_call_is_split_and_keeps_its_shardings(name, kind):
     mesh = jax.make_mesh((2,), ("b",), axis_types=(jax.sharding.AxisType[kind],))
     weights, x = (

@@ -27,14 +27,19 @@ pytestmark = pytest.mark.skipif(not hooks.can_fit(), reason="this JAX only has i
 DENSE = [normal(4, 64, scale=0.5), normal(64, 64, scale=0.1), normal(64, 3, scale=0.1)]
 
 
-@pytest.mark.parametrize("name", programs.OVER_A_BATCH)
+def some_quickly(names):
+    """The others are left to CI."""
+    return [pytest.param(name, marks=[pytest.mark.soak] if at % 3 else []) for at, name in enumerate(names)]
+
+
+@pytest.mark.parametrize("name", some_quickly(programs.OVER_A_BATCH))
 def test_a_batch_of_a_prime_size_is_split(name):
     version = rewritten(programs.OVER_A_BATCH[name], filters(4), normal(37, 8, 8, 2), share=0.25)
     assert "splits" in version.description
 
 
 @pytest.mark.parametrize("gradient", [False, True], ids=["inference", "gradient"])
-@pytest.mark.parametrize("name", programs.OVER_AN_IMAGE)
+@pytest.mark.parametrize("name", some_quickly(programs.OVER_AN_IMAGE))
 def test_one_image_is_tiled(name, gradient):
     def forward(ws, x):
         return programs.OVER_AN_IMAGE[name](ws, x)[..., :1]
@@ -116,6 +121,7 @@ AROUND = {
 
 @pytest.mark.each_jax
 @pytest.mark.parametrize("name", AROUND)
+@pytest.mark.soak
 def test_it_recomputes_inside_what_the_gradient_is_taken_around(name):
     step = jax.value_and_grad(lambda ws, x: (AROUND[name](ws, x) ** 2).mean(), (0, 1))
     ws = [normal(4, 4, seed=n, scale=0.5) for n in range(16)]
@@ -202,7 +208,7 @@ SELECTING = {
 }
 
 
-@pytest.mark.parametrize("how", ["recomputed", "split", "tiled"])
+@pytest.mark.parametrize("how", some_quickly(["split", "recomputed", "tiled"]))
 @pytest.mark.parametrize("name", SELECTING)
 def test_a_value_still_equals_the_maximum_that_was_taken_from_it(rounds_anew, name, how):
     def loss(ws, x):

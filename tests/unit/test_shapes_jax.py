@@ -143,6 +143,7 @@ def test_the_suggested_code_cures_it(namespace, setup, call, words, fixes):
 @pytest.mark.parametrize(
     ("setup", "call"), [case[:2] for case in CASES if "init(key, x)" not in case[1] and "ones(8, 8)" not in case[0]]
 )
+@pytest.mark.soak
 def test_the_printed_traceback_gets_the_cause_too(namespace, setup, call):
     run(setup, namespace)
     error = error_of(call, namespace)

@@ -26,6 +26,7 @@ _COMPUTING = frozenset(
     haiku importlib itertools jax jaxlib jaxtyping keras math ml_dtypes numpy operator optax re time typing warnings
     """.split()  # noqa: SIM905
 )
+_TRACING = ("jax.", "jaxlib.", "flax.core.", "flax.linen.", "optax.", "contextlib", "functools", "weakref")
 _REPORTING = frozenset(("logging", "random", "tqdm", "ipykernel", "IPython"))  # harmless with real values
 _STORING = frozenset(
     "h5py io orbax os pathlib pickle posix safetensors shutil sqlite3 subprocess tensorstore zarr".split()  # noqa: SIM905
@@ -55,10 +56,14 @@ def guarded(placeholders: bool) -> Iterator[None]:
     """
     entry = sys._getframe(2)
     allowed = _COMPUTING if placeholders else _COMPUTING | _REPORTING
+    # Tracing makes millions of calls among these, and reading a frame's code is slow.
+    inside = {name for name in list(sys.modules) if name.startswith(_TRACING)}
 
     def hear(frame: FrameType, event: str, callee: Any) -> None:
         if event == "call":
             caller = frame.f_back
+            if caller and frame.f_globals.get("__name__") in inside and caller.f_globals.get("__name__") in inside:
+                return
             if _is_users(frame.f_code.co_filename):
                 if not frame.f_code.co_flags & inspect.CO_GENERATOR and _catches_everything(frame.f_code):
                     stop(frame, "enter a try with a bare except, which would go on after the check")
@@ -70,7 +75,7 @@ def guarded(placeholders: bool) -> Iterator[None]:
                 stop(frame, "change a model")
             elif caller is entry or (caller and _is_users(caller.f_code.co_filename)):
                 judge(frame, str(frame.f_globals.get("__name__")), frame.f_code.co_name, None)
-        elif event == "c_call":
+        elif event == "c_call" and frame.f_globals.get("__name__") not in inside:
             if _is_users(frame.f_code.co_filename):
                 owner = getattr(callee, "__self__", None)
                 module = getattr(callee, "__module__", None) or _library_of(type(owner))

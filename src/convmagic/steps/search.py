@@ -19,6 +19,7 @@ from convmagic.steps.rewrites.thresholds import with_own_thresholds
 _MOST_AIMS = 6
 _MOST_ROUNDS = 3  # a loop that one round makes can be rewritten by the next
 _FIRST_AIM = 0.85  # of the room for temporaries, since pieces need scratch space too
+_SMALL_BESIDE = 0.25  # of arguments and results that are too big by themselves. Less than that would only cost time.
 _CLOSER = 0.96
 _PROGRESS = 0.9  # of the temporaries, for a further round to be worth its time
 _NEAR = (0.6, 1.4)  # within these shares of the budget, only XLA can say whether an estimate fits
@@ -73,12 +74,12 @@ def search(call: Call, plain: Version, budget: int, asks_xla: bool) -> Version:
     if plain.need.total() <= budget:
         return plain
     fixed, best = plain.need.account.fixed(), plain
-    room = (budget - fixed) * _FIRST_AIM
+    room = (budget - fixed) * _FIRST_AIM if budget > fixed else fixed * _SMALL_BESIDE
     if not plain.need.on_gpu:  # other programs want RAM too, and a CPU gains nothing from huge pieces
         room = min(room, max(room / 2, GIB))
     with hooks.with_state(is_ours=True):
         for _ in range(_MOST_AIMS):
-            version, reached = _within(call, plain, Goal(fixed + max(room, 0), call.donated, plain.need.on_gpu))
+            version, reached = _within(call, plain, Goal(fixed + room, call.donated, plain.need.on_gpu))
             if version.changes and (version.need.total() < budget * _NEAR[1] or not reached):
                 version = confirmed(version)
             best = min(best, version, key=lambda own: own.need.total())
