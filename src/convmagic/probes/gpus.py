@@ -4,9 +4,19 @@ import os
 from dataclasses import replace
 
 from convmagic.model import settings
-from convmagic.model.evidence import Gpu
-from convmagic.probes import cuda, frameworks, nvml
+from convmagic.model.evidence import Evidence, Gpu
+from convmagic.probes import cuda, frameworks, nvml, system
 from convmagic.probes.attempts import attempt
+
+
+def read_memory() -> Evidence:
+    """The GPUs and the RAM, with what decides how JAX takes them."""
+    return Evidence(
+        gpus=attempt(read_gpus) or (),
+        host=attempt(system.read_host),
+        env=settings.relevant(os.environ),
+        jax_version=frameworks.jax_version(),
+    )
 
 
 def read_gpus(sizes_only: bool = False) -> tuple[Gpu, ...]:

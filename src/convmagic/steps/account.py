@@ -54,6 +54,11 @@ class Account:
         np.subtract.at(changes, np.array([life.end + 1 for life in self.lifetimes], int), sizes)
         return changes.cumsum()[:-1]
 
+    @cached_property
+    def beside(self) -> dict[Op, float]:
+        """What is alive at each of the program's own operations, without the values inside its bodies."""
+        return {moment[0]: level for moment, level in zip(self.moments, self.curve(), strict=False) if len(moment) == 1}
+
     def is_fixed(self, life: Lifetime) -> bool:
         """Whether it is an argument or a result, whose size XLA's plan has exactly."""
         return life.start == 0 and life.end == len(self.moments)

@@ -16,10 +16,11 @@ import jax
 from convmagic.model.convs import Place
 from convmagic.model.units import size, sizes_apart
 from convmagic.probes import jax_private
+from convmagic.probes.gpus import read_memory
 from convmagic.steps import hooks
 from convmagic.steps.call import Call
 from convmagic.steps.hooks import Lowering, Policy
-from convmagic.steps.need import readings, room
+from convmagic.steps.need import room
 from convmagic.steps.search import Version, as_written, search
 
 _SPARE = 0.98  # of what is available, since the next batch and the last results come and go
@@ -111,7 +112,7 @@ def _decide(call: Call, retries: int) -> tuple[Version | None, bool]:
     if before - fixed < hooks.SMALL and before <= (policy.memory or before):
         return None, False
     budget = policy.memory
-    if budget is None and (available := room(readings(), plain.need.on_gpu, call.resident)[1]) is not None:
+    if budget is None and (available := room(read_memory(), plain.need.on_gpu, call.resident)[1]) is not None:
         budget = budget_within(available)
     is_shared = any(sharding and not sharding.is_fully_addressable for sharding in call.lowering.shardings)
     if is_shared and budget is not None:

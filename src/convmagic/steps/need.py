@@ -1,15 +1,11 @@
 """What a program needs of one device, and what that device has room for."""
 
-import os
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from convmagic.model import settings
 from convmagic.model.evidence import Evidence
 from convmagic.model.gpu_memory import gpu_memory, once_started
-from convmagic.probes import frameworks, gpus, system
-from convmagic.probes.attempts import attempt
 from convmagic.steps.account import Account, Size, own_size
 from convmagic.steps.program import CONV, DOT, Value
 
@@ -62,15 +58,6 @@ class Need:
     @cached_property
     def _convs(self) -> list[list[Value]]:
         return [op.ports for op in self.account.program.every_op() if op.name == CONV]
-
-
-def readings() -> Evidence:
-    return Evidence(
-        gpus=attempt(gpus.read_gpus) or (),
-        host=attempt(system.read_host),
-        env=settings.relevant(os.environ),
-        jax_version=frameworks.jax_version(),
-    )
 
 
 def room(evidence: Evidence, on_gpu: bool, resident: int) -> tuple[int, int | None]:

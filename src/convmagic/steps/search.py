@@ -139,12 +139,11 @@ def _least_work(program: Program, goal: Goal) -> Account:
 def _in_bodies(program: Program, goal: Goal) -> list[Account]:
     """Rewrites each loop, branch and `shard_map` by itself, within what the rest leaves it."""
     usage, ops = goal.account(program), list(program.ops)
-    levels = list(zip(usage.moments, usage.curve(), strict=False))
-    beside = {moment[0]: level for moment, level in levels if len(moment) == 1}
+    levels = zip(usage.moments, usage.curve(), strict=False)
     too_high = {moment[0] for moment, level in levels if len(moment) > 1 and level > goal.peak}
     for at, op in enumerate(ops):
         if op in too_high and can_rebuild(op):
-            goals = (Goal(goal.peak - beside[op] + account(body).fixed(), (), goal.on_gpu) for body in op.bodies)
+            goals = (Goal(goal.peak - usage.beside[op] + account(body).fixed(), (), goal.on_gpu) for body in op.bodies)
             bodies = [_least_work(body, own).program for body, own in zip(op.bodies, goals, strict=True)]
             ops[at] = op if bodies == op.bodies else replace(op, bodies=bodies, rebuilt=True)
     return [] if ops == program.ops else [goal.account(program.with_ops(ops))]

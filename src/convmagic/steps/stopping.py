@@ -13,7 +13,7 @@ import numpy as np
 from convmagic.model.gpu_memory import gpu_memory
 from convmagic.probes import system
 from convmagic.probes.attempts import attempt, in_thread
-from convmagic.steps.need import readings
+from convmagic.probes.gpus import read_memory
 
 _LONGEST_WAIT = 10  # seconds, as XLA's own allocator waits. Inside a callback, that work may be waiting for this call.
 _TOUCHED = 0.9  # the least share of a plan's RAM that a program writes to. Linux lends the rest for nothing.
@@ -49,7 +49,7 @@ def _exceeds_gpu(device: Any, need: int, block: int) -> bool:
     own = device.memory_stats() or {}
     if need <= own.get("largest_free_block_bytes", 0):
         return False
-    evidence = readings()
+    evidence = read_memory()
     memory = gpu_memory(evidence, next(gpu for gpu in evidence.gpus if gpu.ordinal == device.local_hardware_id))
     pool = memory.gpu.pool
     if pool and pool.limit and memory.allocator.kind in ("preallocated", "on-demand", "unified"):

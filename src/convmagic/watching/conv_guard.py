@@ -13,7 +13,7 @@ from convmagic.logs.convs import stablehlo
 from convmagic.model.evidence import Conv, Evidence, Place
 from convmagic.model.gpu_memory import LEAST_ROOM
 from convmagic.model.units import release, size
-from convmagic.probes import compilation, cuda, frameworks, gpus, nvml
+from convmagic.probes import compilation, cuda, frameworks, gpus, jax_private, nvml
 from convmagic.probes.attempts import attempt
 from convmagic.probes.compilation import Compilation, must_convolve
 from convmagic.watching.host import Host
@@ -39,7 +39,7 @@ class ConvGuard:
             return
         # With no reading at all, only cuDNN itself can tell.
         if program.text and (tight or free is None) and (reason := attempt(self._objection, program, readings)):
-            raise sys.modules["jax"].errors.JaxRuntimeError(f"RESOURCE_EXHAUSTED: {reason}")
+            raise jax_private.runtime_error(f"RESOURCE_EXHAUSTED: {reason}")
         if not self._had_room and _DIES_FROM <= release(frameworks.jax_version()) < _WAITS_FOR_A_CONV_FROM:
             self._had_room = not tight or attempt(cuda.cudnn_can_start, program.gpu) is not False
         self._had_cause |= program.may_use_cudnn

@@ -141,14 +141,11 @@ def of_cpu_start(host: Host, log: str) -> Evidence | None:
 
 
 def _readings(host: Host) -> Evidence:
-    return Evidence(
-        gpus=attempt(gpus.read_gpus) or (),
+    return replace(
+        gpus.read_memory(),
         time=datetime.now().astimezone().isoformat(timespec="seconds"),
-        host=attempt(system.read_host),
         site=system.site(),
-        env=settings.relevant(os.environ),
         assignments=attempt(UserCode(host).assignments) or (),
-        jax_version=frameworks.jax_version(),
         gaps=frameworks.gaps(),
     )
 

@@ -60,7 +60,7 @@ def _as_resample(op: Op, is_constant: list[bool], program: Program) -> list[Op] 
         return None
     offsets, collapsed, indexed, *batching = op.params["dimension_numbers"]
     table, picked = op.inputs[0].shape, (op.outputs[0] if op.name == "gather" else op.inputs[2]).shape
-    dim, rank = next(iter(indexed), 0), len(table)
+    dim, rank = indexed[0], len(table)
     is_one_row = tuple(collapsed) == tuple(indexed) == (dim,) and len(picked) == rank and not any(batching)
     if not is_one_row or dim in offsets or table[:dim] + table[dim + 1 :] != picked[:dim] + picked[dim + 1 :]:
         return None

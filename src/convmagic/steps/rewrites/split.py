@@ -261,7 +261,10 @@ class _Plan:
         self.most_passes = max(Counter(item.region for item in self._passes).values(), default=0)
         self._kept: dict[Value, list[tuple[int, int]]] = {}  # the passes from which and up to which it is whole
         self._known: dict[int, tuple[list[Value], list[Op], set[Value]]] = {}
-        self._beside: list[float] = []  # for each pass, what else is alive
+        outer, loops = self._outline()
+        self._beside = [outer.beside[op] for op, _ in loops.values()]  # for each pass, with nothing kept
+        # With nothing kept it ranks no better: this counts only what stays whole, and what its loops compute.
+        self.bound = goal.rank(outer)[0], sum(self._work[op] for _, loop in loops.values() for op in loop.ops)
 
     def _work_of(self, op: Op) -> float:
         times = op.params["length"] if op.name == "scan" else 1
@@ -425,7 +428,7 @@ class _Plan:
         self._kept, self._known = {}, {}
         room = np.array([(self._goal.peak - beside) * (1 - share) for beside in self._beside])
         savings: dict[int, tuple[list[Op], dict[Value, float]]] = {}
-        for _ in range(4 * len(self._passes) * (share < 1 < self.most_passes)):
+        for _ in range(4 * len(self._passes)):
             contents, left = self._contents(), room.copy()
             ends: dict[tuple[Value, int], int] = {}
             uses: dict[Value, list[tuple[int, float]]] = defaultdict(list)
@@ -459,19 +462,17 @@ class _Plan:
     # The program
 
     def accounts(self, worth: float) -> Iterator[Account]:
-        """With nothing kept, each of many passes would repeat all before it. That is the last resort."""
-        is_few, lowest = self.most_passes <= _FEW_PASSES, math.inf
-        for share in (*[1] * is_few, *_ROOM_FOR_PIECES, *[1] * (not is_few)):
-            if self._keep_values(worth, share) or (share == 1 and lowest > self._goal.peak):
+        """With nothing kept, each of many passes would repeat all before it. There that is the last resort."""
+        lowest = math.inf
+        if self.most_passes <= _FEW_PASSES:
+            yield self._account()
+        for share in _ROOM_FOR_PIECES if self.most_passes > 1 else ():
+            if self._keep_values(worth, share):
                 yield (result := self._account())
                 lowest = min(lowest, result.peak)
-
-    @cached_property
-    def bound(self) -> tuple[float, float]:
-        """With nothing kept it ranks no better. This counts only what stays whole, and what its loops compute."""
-        outer, loops = self._outline()
-        self._beside = _beside(outer, [op for op, _ in loops.values()])
-        return self._goal.rank(outer)[0], sum(self._work[op] for _, ops, _ in self._contents() for op in ops)
+        if self.most_passes > _FEW_PASSES and lowest > self._goal.peak:
+            self._kept, self._known = {}, {}
+            yield self._account()
 
     def _outline(self) -> tuple[Account, dict[_Pass, tuple[Op, Loop]]]:
         """The program with loops that are still empty."""
@@ -495,9 +496,9 @@ class _Plan:
     def _account(self) -> Account:
         outer, empty = self._outline()
         loops = {item: (op, loop, _Body(loop, self._work, self._stored)) for item, (op, loop) in empty.items()}
-        used = _beside(outer, [op for op, _ in empty.values()])
         most: dict[_Region, float] = defaultdict(lambda: math.inf)
-        for (item, (_, _, body)), level in zip(loops.items(), used, strict=True):
+        for item, (op, _, body) in loops.items():
+            level = outer.beside[op]
             room = max(self._goal.peak - level, level * _NO_GAIN * (level >= self._goal.peak))
             most[item.region] = min(most[item.region], body.largest_size(room), item.region.length)
         for item, (op, loop, body) in loops.items():
@@ -512,12 +513,6 @@ class _Plan:
             work = count * (body.work(size) + _LAUNCH * body.kernels * self._goal.on_gpu)
             op.estimate = Estimate(body.peak(size), work, region.description.format(count))
         return self._goal.account(outer.program)
-
-
-def _beside(outer: Account, loops: list[Op]) -> list[float]:
-    """What else is alive during each loop."""
-    levels = {moment[0]: level for moment, level in zip(outer.moments, outer.curve(), strict=False)}
-    return [levels[op] for op in loops]
 
 
 def _stretches(
