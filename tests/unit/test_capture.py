@@ -278,3 +278,33 @@ def test_a_loop_that_tries_again_after_anything_is_refused():
 
     with pytest.raises(CallError, match="bare except"):
         plan_of(stubborn, W, X)
+
+
+@pytest.mark.each_python
+def test_a_generator_that_is_under_way_is_never_ended(tmp_path):
+    np.save(path := tmp_path / "saved.npy", X)
+
+    def training(w):
+        while True:
+            yield (w := update(w, X))
+
+    def reading():
+        while True:
+            yield np.load(path)
+
+    trainer, loader = training(W), reading()
+    first, _ = next(trainer), next(loader)
+
+    def train():
+        for _ in trainer:
+            break
+
+    def load(w):
+        for x in loader:
+            w = update(w, x)
+
+    for call in ([train], [next, trainer]):
+        with pytest.raises(CallError, match="generator"):
+            plan_of(*call)
+    assert plan_of(load, W).batch.size == len(X)
+    assert (next(trainer).tolist(), next(loader).shape) == (update(first, X).tolist(), X.shape)

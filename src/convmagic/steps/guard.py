@@ -13,14 +13,16 @@ import re
 import sys
 import threading
 import traceback
-from collections.abc import Iterator
-from types import CodeType, FrameType
+from collections.abc import Callable, Iterable, Iterator
+from types import CodeType, FrameType, GeneratorType, ModuleType
 from typing import Any
 
 from convmagic.model.convs import Place
 from convmagic.probes import jax_private
 from convmagic.probes.file_watch import FileWatch
+from convmagic.probes.frame_variables import attributes
 
+FROM_A_GENERATOR = "take from a generator that may train or write"
 _COMPUTING = frozenset(
     """abc builtins chex collections contextlib convmagic copy dataclasses diffrax einops enum equinox flax functools
     haiku importlib itertools jax jaxlib jaxtyping keras math ml_dtypes numpy operator optax re time typing warnings
@@ -49,12 +51,12 @@ class Stopped(BaseException):
 
 
 @contextlib.contextmanager
-def guarded(placeholders: bool) -> Iterator[None]:
+def guarded(placeholders: bool) -> Iterator[Callable[[list[FrameType]], bool]]:
     """With `placeholders` for the arrays, the call may only compute. With real ones it may also change objects.
 
-    Enter it in the frame that makes the call.
+    Enter it in the frame that makes the call. It gives a test of whether an exception may pass through some frames.
     """
-    entry = sys._getframe(2)
+    entry, is_old = sys._getframe(2), dict[FrameType, bool]()
     allowed = _COMPUTING if placeholders else _COMPUTING | _REPORTING
     # Tracing makes millions of calls among these, and reading a frame's code is slow.
     inside = {name for name in list(sys.modules) if name.startswith(_TRACING)}
@@ -65,9 +67,13 @@ def guarded(placeholders: bool) -> Iterator[None]:
             if caller and frame.f_globals.get("__name__") in inside and caller.f_globals.get("__name__") in inside:
                 return
             if _is_users(frame.f_code.co_filename):
-                if not frame.f_code.co_flags & inspect.CO_GENERATOR and _catches_everything(frame.f_code):
+                if frame.f_code.co_flags & inspect.CO_GENERATOR:
+                    is_old.setdefault(frame, frame.f_lineno != frame.f_code.co_firstlineno)
+                elif must_not_resume(_within_reach(frame), placeholders):
+                    stop(frame, FROM_A_GENERATOR)
+                elif _catches_everything(frame.f_code):
                     stop(frame, "enter a try with a bare except, which would go on after the check")
-                elif placeholders and _changes_objects(frame.f_code):
+                if placeholders and _changes_objects(frame.f_code):
                     stop(frame, "change a variable or an object")
             elif placeholders and frame.f_code.co_name in _KERAS_LOOPS and "keras" in frame.f_code.co_filename:
                 stop(frame, "start a Keras loop")
@@ -108,12 +114,16 @@ def guarded(placeholders: bool) -> Iterator[None]:
         is_traced = jax_private.module_of("trace_to_jaxpr_dynamic") in modules
         if "importlib._bootstrap" in modules or (is_traced and not also_in_jit):
             return
-        if placeholders or writes or not in_a_generator(frames[1:]):
+        if placeholders or (writes and can_end(frames)) or not in_a_generator(frames[1:]):
             # Python drops a profiler that raises. A tracer hears the exception pass, before any `__exit__` runs.
             sys.settrace(lambda *_: None)
             for own in frames:
                 own.f_trace = lambda *_: sys.setprofile(hear)
             raise Stopped(what, framework)
+
+    def can_end(frames: list[FrameType]) -> bool:
+        """A generator that was under way before the check may hold weights that nothing else does."""
+        return not any(map(is_old.get, frames))
 
     def before_writing(path: str, _: bool) -> None:
         if threading.get_ident() == thread and os.path.lexists(path):
@@ -124,7 +134,7 @@ def guarded(placeholders: bool) -> Iterator[None]:
     files.begin()
     sys.setprofile(hear)
     try:
-        yield
+        yield can_end
     finally:
         sys.setprofile(before[0])
         sys.settrace(before[1])
@@ -134,6 +144,25 @@ def guarded(placeholders: bool) -> Iterator[None]:
 @functools.cache
 def _file_watch() -> FileWatch:
     return FileWatch()
+
+
+def must_not_resume(values: Iterable[Any], placeholders: bool) -> bool:
+    """Stopping inside a generator would end it, so that happens before. Only a loader runs, and with real values."""
+    frames = [value.gi_frame for value in values if type(value) is GeneratorType and value.gi_frame]
+    return any(
+        placeholders
+        or any(map(_WRITING.search, frame.f_code.co_names))
+        or any(callable(value) and inspect.getattr_static(value, "lower", None) for value in _within_reach(frame))
+        for frame in frames
+    )
+
+
+def _within_reach(frame: FrameType) -> list[Any]:
+    """What its code names: variables, and their attributes."""
+    names = frame.f_code.co_names
+    values = [*frame.f_locals.values(), *map(frame.f_globals.get, names)]
+    owners = (attributes(value) for value in values if not issubclass(type(value), ModuleType))
+    return values + [own[name] for own in owners for name in names if name in own]
 
 
 def callers(frame: FrameType, entry: FrameType) -> list[FrameType]:
