@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 
 from convmagic.logs.finding import library_words
 
-_COLOUR_CODE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+COLOUR_CODE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 LINE_PREFIX = (
     r"\[(?:rank ?|default)?\d{1,5}(?:,\d{1,5})?\](?:<std(?:err|out)>)?:?(?! Failed)"  # ranks, not XLA's devices
     r"|rank ?\d{1,5}:"
@@ -57,7 +57,7 @@ _DIGITS_ALIKE = str.maketrans("123456789", "0" * 9)
 def clean(text: str) -> str:
     """Leaves one space or one line break between words, and nothing before a line's own text."""
     if "\x1b" in text:
-        text = _COLOUR_CODE.sub("", text)
+        text = COLOUR_CODE.sub("", text)
     text = text.replace("\r", "\n").replace("\t", " ").replace("\xa0", " ").replace("\ufffd", " ")
     text = "\n" + text
     # A wrapped line may begin like this by chance, so it is a prefix only if most lines have it.

@@ -1,7 +1,6 @@
 """What stands in place of an explained error's traceback. nbclient and papermill show only this."""
 
 import itertools
-import re
 import sys
 import traceback
 from collections.abc import Callable
@@ -9,6 +8,7 @@ from dataclasses import replace
 from types import FrameType
 from typing import TYPE_CHECKING
 
+from convmagic.logs.cleaning import COLOUR_CODE
 from convmagic.model.convs import Place
 from convmagic.model.report import Report
 from convmagic.probes.attempts import attempt
@@ -46,7 +46,7 @@ def users_traceback(error: BaseException, place_of: Callable[[Place], Place], su
         for place, function in ((place_of(place), function) for place, function in shown[-_MOST_FRAMES:]):
             lines.append(f"  {place}{'' if function.startswith(('<module', '<cell')) else f', in {function}'}")
             lines += [f"    {place.code}"] if place.code else []
-        lines.append(re.sub(r"\x1b\[\d*m", "", "".join(traceback.format_exception_only(link)).rstrip()))  # Keras's bold
+        lines.append(COLOUR_CODE.sub("", "".join(traceback.format_exception_only(link)).rstrip()))  # Keras's bold
         if sys.version_info < (3, 11):  # which prints them by itself
             lines += map(str, vars(link).get("__notes__", ()))
     said = [f"convmagic: {summary}"] if summary else []

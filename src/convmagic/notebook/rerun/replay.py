@@ -14,6 +14,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 from typing import Any
 
+from convmagic.logs.cleaning import COLOUR_CODE
 from convmagic.notebook.cells import Request
 from convmagic.notebook.rerun.choosing import PlannedCell
 
@@ -107,7 +108,7 @@ def _overheard(session: Any, hear: Callable[[str], None]) -> Iterator[None]:
         sent = real(stream, message, content, *args, **kwargs)
         if kind in ("stream", "error"):
             text = body["text"] if kind == "stream" else "\n".join(body["traceback"])
-            tail = re.sub(r"(?m)^.*\r(?=[^\r\n])|\x1b\[[0-9;?]*[A-Za-z]", "", (tail + text)[-_LONGEST_TAIL:])
+            tail = COLOUR_CODE.sub("", re.sub(r"(?m)^.*\r(?=[^\r\n])", "", (tail + text)[-_LONGEST_TAIL:]))
             hear(tail.replace("\r", ""))
         return sent
 
