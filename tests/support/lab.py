@@ -12,7 +12,7 @@ import nbformat
 from playwright.sync_api import expect, sync_playwright
 
 from support import fake_gpu
-from support.kernel import kernel_env, wait_for
+from support.kernel import PORTS, kernel_env, wait_for
 
 expect.set_options(timeout=60_000)
 
@@ -44,6 +44,7 @@ def running_lab(folder):
         PATH=os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]]),
     )
     options = ["--no-browser", "--allow-root", "--ip=127.0.0.1", "--expose-app-in-browser"]
+    options += [f"--port={next(PORTS)}"]  # two servers that start together would both choose 8888
     options += ["--JupyterNotebookApp.expose_app_in_browser=True"]
     options += ["--LanguageServerManager.autodetect=False"]  # the search starts Node.js for each server
     with (folder / "lab.log").open("w") as log:
