@@ -5,8 +5,8 @@
     python benchmarks/fit.py --check vit        # times a check, and tries the batch that it suggests
     python benchmarks/fit.py --dry vit          # only plans, and needs no GPU
 
-Each case has a process of its own, notes each stage on standard error, and prints one JSON line. With --jobs,
-cases are prepared side by side and take turns to be timed: processes that tune convs on one GPU slow each other down.
+Each case has a process of its own, notes each stage and its slowest kernels on standard error, and prints one JSON
+line. With --jobs, cases are prepared side by side and take turns on the GPU, where they would slow each other down.
 """
 
 import argparse
@@ -17,14 +17,37 @@ import math
 import os
 import subprocess
 import sys
+import tempfile
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE.parent / "tests"))
 POOL = 11 * 2**30
 COMFORTABLE = 0.6  # of the largest size: where a step as written is timed
+
+
+def take_the_gpu(limit):
+    fcntl.flock(os.open(tempfile.gettempdir(), os.O_RDONLY), fcntl.LOCK_EX)  # until the process ends
+    faulthandler.dump_traceback_later(limit, exit=True)
+
+
+def slowest_kernels(run):
+    """Milliseconds, by XLA's name for the operation."""
+    import jax
+
+    with tempfile.TemporaryDirectory() as folder:
+        with jax.profiler.trace(folder):
+            jax.block_until_ready(run())
+        profile = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
+    lines = (line for plane in profile.planes if "GPU" in plane.name for line in plane.lines if "Stream" in line.name)
+    found = Counter()
+    for event in (event for line in lines for event in line.events):
+        found[f"{dict(event.stats).get('hlo_op')} {event.name[:60]}"] += event.duration_ns / 1e6
+    return {"all": round(found.total(), 1)} | {name: round(ms, 1) for name, ms in found.most_common(200)}
 
 
 def measure(name, mode, limit):
@@ -104,12 +127,14 @@ def measure(name, mode, limit):
         budget = need.account.fixed() + (need.total() - need.account.fixed()) // 4
         given = data(case.small)
         with jax.default_matmul_precision("highest"):
-            whole = jax.jit(function)(params, given)
-            fitted = convmagic.fit(step := jax.jit(function), budget)
-            assert fitted.lower(params, given).as_text() != step.lower(params, given).as_text()
-            results = {"error": fitted(params, given)}
-            if name in OVER_A_BATCH:
-                results["by_hand"] = by_hand(4)(params, given)
+            steps = {"whole": jax.jit(function), "error": convmagic.fit(jax.jit(function), budget)}
+            steps |= {"by_hand": by_hand(4)} if name in OVER_A_BATCH else {}
+            lowered = {key: step.lower(params, given) for key, step in steps.items()}
+            assert lowered["error"].as_text() != lowered["whole"].as_text()
+            compiled = {key: own.compile() for key, own in lowered.items()}
+            take_the_gpu(limit)
+            results = {key: own(params, given) for key, own in compiled.items()}
+            whole = results.pop("whole")
             if name == "vae":  # two tiles that overlap by a third of the image, blended as diffusers does
                 top, bottom = (np.asarray(jax.jit(function)(params, given[:, a : a + 32])) for a in (0, 16))
                 ramp = np.linspace(0, 1, 128)[:, None, None]
@@ -143,6 +168,12 @@ def measure(name, mode, limit):
         found |= {"GiB": round(version.need.total() / 2**30, 2), "work": round(version.work, 2)}
         return found | {"seconds": round(time.perf_counter() - began, 1), "how": version.description}
 
+    def planning(step, size):
+        """The part of a first call that leaves the GPU alone. The call finds it done."""
+        given, began = jax.block_until_ready(data(size)), time.perf_counter()
+        step.lower(params, given)
+        return time.perf_counter() - began
+
     def unit_time(step, size):
         given, seconds = data(size), []
         while sum(seconds) < 0.4:
@@ -154,12 +185,16 @@ def measure(name, mode, limit):
     steps = {"plain": (jax.jit(function), usual), "fitted": (convmagic.fit(jax.jit(function)), large)}
     if name in OVER_A_BATCH:
         steps["by_hand"] = by_hand(large // usual), large // usual * usual
-    found["first_calls"], seconds = {}, {}
-    fcntl.flock(os.open(__file__, os.O_RDONLY), fcntl.LOCK_EX)  # until the process ends
-    faulthandler.dump_traceback_later(limit, exit=True)
-    for key, run in steps.items():
-        found["first_calls"][key], seconds[key] = first_call(*run), unit_time(*run)
+    found["first_calls"], seconds = {key: planning(*run) for key, run in steps.items()}, {}
+    note(found)
+    take_the_gpu(limit)
+    for key, (step, size) in steps.items():
+        found["first_calls"][key] = round(found["first_calls"][key] + first_call(step, size), 1)
+        seconds[key] = unit_time(step, size)
         note(found | {"time": (time_of := {key: round(own / seconds["plain"], 2) for key, own in seconds.items()})})
+    for key in ("plain", "fitted"):
+        step, size = steps[key]
+        note(f"{key} at {size}: {slowest_kernels(partial(step, params, jax.block_until_ready(data(size))))}")
     return found | {"time": time_of}
 
 
