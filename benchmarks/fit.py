@@ -12,6 +12,7 @@ line. With --jobs, cases are prepared side by side and take turns on the GPU, wh
 import argparse
 import faulthandler
 import fcntl
+import importlib
 import json
 import math
 import os
@@ -21,17 +22,21 @@ import tempfile
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE.parent / "tests"))
 POOL = 11 * 2**30
-COMFORTABLE = 0.6  # of the largest size: where a step as written is timed
+LOCK = os.open(tempfile.gettempdir(), os.O_RDONLY)
+COMFORTABLE = 0.6  # of the largest size that leaves cuDNN room: where a step as written is timed
+TIMED = ("fitted", "plain")
 
 
-def take_the_gpu(limit):
-    fcntl.flock(os.open(tempfile.gettempdir(), os.O_RDONLY), fcntl.LOCK_EX)  # until the process ends
+def take_the_gpu(limit, alone=True):
+    """Until the next call, or the end of the process."""
+    faulthandler.cancel_dump_traceback_later()
+    fcntl.flock(LOCK, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
     faulthandler.dump_traceback_later(limit, exit=True)
 
 
@@ -64,16 +69,22 @@ def measure(name, mode, limit):
         print(f"{name}, {time.perf_counter() - start:.0f} s: {stage}", file=sys.stderr, flush=True)
 
     start = time.perf_counter()
+    # Only what is timed is tuned. Level 2 chooses among the same kernels as the default, without comparing results.
+    jit = partial(jax.jit, compiler_options={"xla_gpu_autotune_level": 2} if mode in TIMED else None)
     case = CASES[name]()
     params = jax.eval_shape(case.parameters) if mode == "dry" else case.parameters()
     function = jax.value_and_grad(case.function) if case.trains else case.function
 
-    def data(size):
+    @cache
+    def drawing(size):
         def draw(s, key):
             return jax.random.randint(key, s.shape, 0, 10) if s.dtype == "int32" else jax.random.normal(key, s.shape)
 
         shapes, tree = jax.tree.flatten(case.data(size))
-        return tree.unflatten(jax.jit(lambda: [draw(s, jax.random.key(n)) for n, s in enumerate(shapes)])())
+        return jax.jit(lambda: tree.unflatten([draw(s, jax.random.key(n)) for n, s in enumerate(shapes)]))
+
+    def data(size):
+        return jax.block_until_ready(drawing(size)())
 
     def call(size):
         jaxpr = jax.make_jaxpr(function)(params, case.data(size))
@@ -88,7 +99,7 @@ def measure(name, mode, limit):
         return max(round(size / case.step), 1) * case.step
 
     def first_call(step, size):
-        given, began = jax.block_until_ready(data(size)), time.perf_counter()
+        given, began = data(size), time.perf_counter()
         note(f"first call at {size}")
         jax.block_until_ready(step(params, given))
         return round(time.perf_counter() - began, 1)
@@ -113,10 +124,10 @@ def measure(name, mode, limit):
             shapes = jax.eval_shape(function, params, jax.tree.map(lambda x: x[0], parts))
             return jax.lax.scan(add, jax.tree.map(jax.numpy.zeros_like, shapes), parts)[0]
 
-        return jax.jit(step)
+        return jit(step)
 
     if mode == "check":
-        given, began = jax.block_until_ready(data(case.small)), time.perf_counter()
+        given, began = data(case.small), time.perf_counter()
         largest = convmagic.plan(step := jax.jit(function), params, given).evidence.plan.batch.largest
         share = (time.perf_counter() - began) / first_call(step, case.small)
         found = {"check": round(share, 2), "suggested": largest, "runs": runs(largest)}
@@ -159,7 +170,7 @@ def measure(name, mode, limit):
         each = (need.account.fixed() - weights) / (need.planned() - weights)  # of the pool, for data and results
     times = min(case.goal, 0.5 / max(each, 1e-9))
     large = math.ceil(size * times ** (1 / case.power) / case.step) * case.step
-    usual = rounded(size * COMFORTABLE ** (1 / case.power))
+    usual = rounded(size * (COMFORTABLE * need.planned() / need.total()) ** (1 / case.power))
     usual -= usual % 8 * (usual > 32)
     found = {"largest": int(size), "fitted": large, "times": round((large / size) ** case.power, 1)}
     if mode == "dry":
@@ -170,7 +181,7 @@ def measure(name, mode, limit):
 
     def planning(step, size):
         """The part of a first call that leaves the GPU alone. The call finds it done."""
-        given, began = jax.block_until_ready(data(size)), time.perf_counter()
+        given, began = data(size), time.perf_counter()
         step.lower(params, given)
         return time.perf_counter() - began
 
@@ -182,20 +193,35 @@ def measure(name, mode, limit):
             seconds.append(time.perf_counter() - began)
         return min(seconds) / size**case.power
 
-    steps = {"plain": (jax.jit(function), usual), "fitted": (convmagic.fit(jax.jit(function)), large)}
-    if name in OVER_A_BATCH:
+    steps = {mode: (convmagic.fit(jit(function)), large) if mode == "fitted" else (jit(function), usual)}
+    if mode == "plain" and name in OVER_A_BATCH:
         steps["by_hand"] = by_hand(large // usual), large // usual * usual
-    found["first_calls"], seconds = {key: planning(*run) for key, run in steps.items()}, {}
-    note(found)
+    first = {key: planning(*run) for key, run in steps.items()}
+    note(f"{found}, planned in {first[mode]:.1f} s")
+    os.environ.get("SHARE") or take_the_gpu(limit)
+    first = {key: round(first[key] + first_call(*run), 1) for key, run in steps.items()}
+    stats = jax.devices()[0].memory_stats() or {}
+    note(f"{first}, GiB: { ({key: round(stats[key] / 2**30, 2) for key in stats if key.endswith('in_use')}) }")
     take_the_gpu(limit)
-    for key, (step, size) in steps.items():
-        found["first_calls"][key] = round(found["first_calls"][key] + first_call(step, size), 1)
-        seconds[key] = unit_time(step, size)
-        note(found | {"time": (time_of := {key: round(own / seconds["plain"], 2) for key, own in seconds.items()})})
-    for key in ("plain", "fitted"):
-        step, size = steps[key]
-        note(f"{key} at {size}: {slowest_kernels(partial(step, params, jax.block_until_ready(data(size))))}")
-    return found | {"time": time_of}
+    note(times := {key: {"first call": first[key], "each": unit_time(*run)} for key, run in steps.items()})
+    step, size = steps[mode]
+    note(f"{mode} at {size}: {slowest_kernels(partial(step, params, data(size)))}")
+    return {"sizes": found} | times
+
+
+def in_a_process(name, mode, limit):
+    env = dict(os.environ)
+    if mode != "dry":
+        query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
+        share = POOL / 2**20 / (int(subprocess.check_output(query)) - 500)
+        flags = "--xla_gpu_autotune_level=0 " * (mode != "check") + env.get("XLA_FLAGS", "")
+        env |= {"JAX_PLATFORMS": "cuda", "XLA_FLAGS": flags}
+        if mode == "plain":  # with room to spare it has its best kernels
+            env["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+        else:
+            env["XLA_PYTHON_CLIENT_MEM_FRACTION"] = f"{share:.4f}"
+    command = [sys.executable, __file__, "--here", name, f"--limit={limit}", f"--{mode}"]
+    return json.loads(subprocess.run(command, env=env, stdout=subprocess.PIPE).stdout or "{}")
 
 
 def main():
@@ -204,37 +230,24 @@ def main():
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--limit", type=int, default=600, help="seconds, after which a case's timing is given up")
     parser.add_argument("--here", action="store_true", help="measure one case in this process, with its settings")
-    for mode in ("exact", "check", "dry"):
-        parser.add_argument(f"--{mode}", dest="mode", action="store_const", const=mode)
+    for mode in (*TIMED, "exact", "check", "dry"):
+        parser.add_argument(f"--{mode}", dest="modes", action="append_const", const=mode)
     options = parser.parse_args()
     if options.here:
-        print(
-            json.dumps({"name": options.names[0]} | measure(options.names[0], options.mode, options.limit)), flush=True
-        )
+        print(json.dumps(measure(options.names[0], options.modes[0], options.limit)))
         return
-    from models import CASES
 
-    env = dict(os.environ)
-    if options.mode != "dry":
-        query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
-        env["XLA_PYTHON_CLIENT_MEM_FRACTION"] = f"{POOL / 2**20 / (int(subprocess.check_output(query)) - 500):.4f}"
-        # Level 2 chooses among the same kernels, and leaves out the slow comparison of their results.
-        flags = {None: "--xla_gpu_autotune_level=2", "exact": "--xla_gpu_autotune_level=0", "check": ""}
-        env |= {"JAX_PLATFORMS": "cuda", "XLA_FLAGS": f"{flags[options.mode]} {env.get('XLA_FLAGS', '')}"}
+    def report(name):
+        found = {"name": name}
+        for mode in options.modes or TIMED:
+            found |= in_a_process(name, mode, options.limit)
+        if "plain" in found:
+            timed = (key for key in ("fitted", "by_hand") if key in found)
+            found["time"] = {key: round(found[key]["each"] / found["plain"]["each"], 2) for key in timed}
+        print(json.dumps(found), flush=True)
+
     with ThreadPoolExecutor(options.jobs) as pool:
-        for name in options.names or CASES:
-            pool.submit(
-                subprocess.run,
-                [
-                    sys.executable,
-                    __file__,
-                    "--here",
-                    name,
-                    f"--limit={options.limit}",
-                    *[f"--{options.mode}"] * bool(options.mode),
-                ],
-                env=env,
-            )
+        list(pool.map(report, options.names or importlib.import_module("models").CASES))
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import bisect
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cached_property, partial
@@ -36,6 +36,8 @@ _WORTH_KEEPING = 0.002  # of the program's own work
 _LEAST_WORK_A_LOOP = 0.03  # likewise
 _NOT_TINY = 0.1  # of a large value. A deep net has so many values of that size that they cannot all stay whole.
 _NO_GAIN = 0.05  # of what else is alive. Where the goal is out of reach, smaller pieces than that only cost time.
+_FILLS_A_GPU = 2**29  # bytes of one conv's tensors
+_WORTH_HALVING = 1.03  # of a loop's work
 _LARGEST_GROUPED = 2**26  # numbers in an operand of a grouped conv's filter gradient. Beyond, cuDNN can be 100× slower.
 
 
@@ -538,15 +540,32 @@ class _Plan:
             )
             sharded = region.sharded if all(part is None or part.outer == 1 for part in boundary) else None
             op.apply = partial(loop.run, size, count, sharded)
-            work = count * (body.work(size) + _LAUNCH * body.kernels * self._goal.on_gpu)
+            work = self._looped_work(region, body, size)
             to_come = work * body.overlap / size * is_cut_again
             scratch = int(min(body.peak(size), rooms[region][body] if is_cut_again else math.inf))
             op.estimate = Estimate(scratch, work + to_come, Change(region.description, count), to_come)
         return self._goal.account(outer.program)
 
+    def _looped_work(self, region: _Region, body: "_Body", size: int) -> float:
+        return math.ceil(region.length / size) * (body.work(size) + _LAUNCH * body.kernels * self._goal.on_gpu)
+
+    def _easy_to_tune(self, region: _Region, bodies: "Collection[_Body]", size: int) -> int:
+        """XLA tries some thirty kernels on each conv. One with no room for its scratch space leaks a result's bytes."""
+
+        def work(size: int) -> float:
+            return sum(self._looped_work(region, body, size) for body in bodies)
+
+        most = work(size) * _WORTH_HALVING
+        while self._goal.on_gpu and size * max(body.conv for body in bodies) > _FILLS_A_GPU:
+            if (half := region.size_up_to(size / 2)) == size or work(half) > most:
+                break
+            size = half
+        return size
+
     def _piece_size(self, region: _Region, rooms: "dict[_Body, float]") -> tuple[int, bool]:
         """Also says whether a piece has to be cut again. A thin tile is mostly overlap, and a square one far less."""
         thin = region.size_up_to(min(body.largest_size(room) for body, room in rooms.items()))
+        thin = self._easy_to_tune(region, rooms, thin)
         if not (self._goal.two_sides and (width := region.width)):
             return thin, False
 
@@ -583,6 +602,7 @@ class _Body:
     def __init__(self, loop: Loop, work: dict[Op, float], stored: dict[Value, int]) -> None:
         shares: dict[Value, tuple[float, float]] = {}  # of the whole value: for each position of a piece, and besides
         self._work, ops = np.zeros(2), []
+        self.conv = 0.0  # the bytes of its largest conv's tensors, for each position
 
         def share(value: Value, part: Part | None, margin: tuple[Fraction, Fraction]) -> tuple[float, float]:
             each = float(part.scale) / part.length(value) if part else 0
@@ -599,6 +619,8 @@ class _Body:
                     shares[inputs[at]] = share(inputs[at], own.parts[at], needed)
             ports = [share(value, part, margin) for value, part in zip(op.ports, own.parts, strict=True)]
             shares.update(zip(op.outputs, ports[len(inputs) :], strict=True))
+            if op.name == CONV:
+                self.conv = max(self.conv, sum(v.bytes * each for v, (each, _) in zip(op.ports, ports, strict=True)))
             for inner in (inner for body in op.bodies for inner in body.every_op()):
                 inside = own.inside[inner].parts[len(inner.inputs) :] if inner in own.inside else ()
                 shares |= {v: share(v, part, margin) for v, part in zip(inner.outputs, inside, strict=False)}
