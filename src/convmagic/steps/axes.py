@@ -30,7 +30,7 @@ _ELEMENTWISE = """
     regularized_incomplete_beta rem reshard round rsqrt select_n sharding_constraint shift_left shift_right_arithmetic
     shift_right_logical sign sin sinh sinpi sqrt square stage stop_gradient sub tan tanh tanpi threefry2x32 xor zeta
 """.split()  # noqa: SIM905
-_MATRICES = "cholesky eig eigh geqrf householder_product lu qr svd triangular_solve tridiagonal_solve".split()  # noqa: SIM905
+MATRICES = "cholesky eig eigh geqrf householder_product lu qr svd triangular_solve tridiagonal_solve".split()  # noqa: SIM905
 # Inside a loop or a branch, a piece's share of a sum may pass through these: the operands that may be shares. Where
 # there are several, their shares are added, so one that is whole has to count once.
 LINEAR = {
@@ -316,7 +316,7 @@ _RULES: dict[str, Callable[[Op], Iterable[Factor]]] = {
     **dict.fromkeys(("cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum", "split", "top_k"), _all_but("axis")),
     **dict.fromkeys(("concatenate", "sort"), _all_but("dimension")),
     **dict.fromkeys(("dynamic_slice", "dynamic_update_slice", "tile"), _unchanged),
-    **dict.fromkeys(_MATRICES, _leading(lambda op: len(op.inputs[0].shape) - 2 + (op.name == "tridiagonal_solve"))),
+    **dict.fromkeys(MATRICES, _leading(lambda op: len(op.inputs[0].shape) - 2 + (op.name == "tridiagonal_solve"))),
     **dict.fromkeys(
         ("bitcast_convert_type", "random_unwrap", "random_wrap"),
         _leading(lambda op: min(len(v.shape) for v in op.ports)),

@@ -106,6 +106,7 @@ class Op:
     rebuilt: bool = False  # its bodies are no longer those of its equation
     again: bool = False  # it makes a value anew
     is_threshold: bool = False  # its result is good only beside the very operand that it was picked from
+    flips: bool = False  # a conv that reverses its own filter, as an input's gradient needs it
     statement: int = 0  # the place of the outermost equation that it comes from
     caller: Any = None  # the equation that calls the function of JAX's own which it is part of
     splits: dict[Any, Any] = field(default_factory=dict, init=False)  # what axes.py has found out about its bodies

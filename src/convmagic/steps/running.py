@@ -43,6 +43,8 @@ def bind(op: Op, operands: Sequence[Any], params: dict[str, Any] | None = None, 
     with op.equation.ctx.manager if context else contextlib.nullcontext():
         if op.rebuilt:
             return control(op, operands, [partial(run, body) for body in op.bodies])
+        if op.flips:
+            operands = [operands[0], jax.lax.rev(operands[1], (params or op.params)["dimension_numbers"].rhs_spec[2:])]
         primitive = op.equation.primitive
         binding = primitive.get_bind_params(op.params if params is None else params)
         functions, params = binding if isinstance(binding, tuple) else ((), binding)

@@ -6,7 +6,7 @@ hold whole examples, and are masked wherever they could count.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property, partial
@@ -18,8 +18,8 @@ import numpy as np
 from jax import lax
 
 from convmagic.probes import jax_private
-from convmagic.steps.axes import LINEAR, RESAMPLE, SAME, Part, Split, Window, added_operands
-from convmagic.steps.program import CONV, DOT, Op, Program, Value, barrier, varying_axes
+from convmagic.steps.axes import LINEAR, MATRICES, RESAMPLE, SAME, Part, Split, Window, added_operands
+from convmagic.steps.program import CONV, DOT, Op, Program, Value, barrier, can_pass_a_barrier, varying_axes
 from convmagic.steps.running import bind, control, in_place_of, params_for, run
 
 _REDUCERS = {
@@ -87,6 +87,13 @@ class Loop:
         return any(self.splits[op].window for op in self.ops)
 
     @cached_property
+    def zeroed(self) -> set[Value]:
+        """The factors of its sums that are masked where they are made, so that XLA stores no second copy of each."""
+        if self.has_windows or any(op.bodies or op.name in MATRICES for op in self.ops):  # zeros may never converge
+            return set()
+        return {op.inputs[at] for op, at in self.flows if op.name in (CONV, DOT) and self.splits[op].reductions[0]}
+
+    @cached_property
     def operands(self) -> list[Value]:
         """The values that it reads from outside."""
         read = (v for op in self.ops for at, v in enumerate(op.inputs) if (op, at) not in self.flows)
@@ -148,14 +155,24 @@ class Loop:
     def _looped(self, whole: dict[tuple[Value, Part | None], Any], first: "_Piece") -> list[Any]:
         sharded = first.sharded
 
-        def start(value: Value) -> Any:
-            (_, part, reduction), aval = self.makers[value], value.aval
-            shape = [
-                n // (sharded.count if sharded and part and dim == part.dim else 1) for dim, n in enumerate(aval.shape)
-            ]
-            dtype = _wide(aval.dtype) if reduction == "sum" else aval.dtype
-            zeros = jnp.zeros(shape, dtype) if sharded else _varying_like(jnp.zeros(shape, dtype), aval)
-            return jnp.full_like(zeros, _identity(reduction, dtype)) if reduction not in (None, SAME, "sum") else zeros
+        def fill(value: Value) -> Any:
+            reduction, dtype = self.makers[value][2], value.aval.dtype
+            zero = jnp.zeros((), _wide(dtype) if reduction == "sum" else dtype)
+            own = zero if reduction in (None, SAME, "sum") else jnp.full_like(zero, _identity(reduction, dtype))
+            return own if sharded else _varying_like(own, value.aval)
+
+        def start(value: Value, fill: Any) -> Any:
+            dim = part.dim if sharded and (part := self.makers[value][1]) else None
+            return lax.broadcast(
+                fill, [n // sharded.count if sharded and at == dim else n for at, n in enumerate(value.shape)]
+            )
+
+        fills = list(map(fill, self.results))
+        # Or XLA makes every loop's results at once, before the first one.
+        if any(self.makers[value][1] for value in self.results):
+            held = {key: x for key, x in whole.items() if can_pass_a_barrier(key[0])}
+            passed = barrier(*fills, *held.values())
+            fills, whole = passed[: len(fills)], whole | dict(zip(held, passed[len(fills) :], strict=True))
 
         def step(totals: list[Any], index: Any) -> tuple[list[Any], None]:
             piece = replace(first, index=index)
@@ -171,7 +188,7 @@ class Loop:
                     totals[at] = piece.write(totals[at], _strong(own, totals[at].dtype), value, part)
             return totals, None
 
-        totals, _ = lax.scan(step, list(map(start, self.results)), jnp.arange(first.count, dtype="int32"))
+        totals, _ = lax.scan(step, list(map(start, self.results, fills)), jnp.arange(first.count, dtype="int32"))
         for at, value in enumerate(self.results):
             if sharded and (reduction := self.makers[value][2]) not in (None, SAME):
                 across = lax.psum if reduction == "sum" else partial(_across_devices, reduction)
@@ -226,7 +243,10 @@ class _Piece:
                         if (value, part, needed) not in read:
                             read[value, part, needed] = self._read(whole[value, part], value, part, needed)
                         operands.append(read[value, part, needed])
-                known.update(zip(op.outputs, self._apply(op, split, margin, operands, frozenset()), strict=True))
+                zeroed = {at for at, value in enumerate(op.inputs) if (op, at) in loop.flows and value in loop.zeroed}
+                for value, x in zip(op.outputs, self._apply(op, split, margin, operands, (), zeroed), strict=True):
+                    part = loop.makers[value][1] if value in loop.zeroed else None
+                    known[value] = self._masked(x, value, part, margin, 0, owned=True) if part else x
         return known
 
     # Positions
@@ -305,16 +325,22 @@ class _Piece:
     # Operations
 
     def _apply(
-        self, op: Op, split: Split, margin: Margin, operands: list[Any], shares: frozenset[Value]
+        self,
+        op: Op,
+        split: Split,
+        margin: Margin,
+        operands: list[Any],
+        shares: Collection[Value],
+        zeroed: Collection[int] = (),
     ) -> Sequence[Any]:
-        """`shares` are the values that hold this piece's share of a sum."""
+        """`shares` are the values that hold this piece's share of a sum. The `zeroed` operands are masked for one."""
         for at in added_operands(op, split):
             operands[at] = operands[at] if op.inputs[at] in shares else self._once(operands[at])
         if op.bodies:
             return control(op, operands, [partial(self._body, op, body, split, margin) for body in op.bodies])
         reduction, first = split.reductions[0], bool(split.window)
         for at in range(first, len(op.inputs)) if reduction else ():
-            if part := split.parts[at]:
+            if (part := split.parts[at]) and not (reduction == "sum" and at in zeroed):
                 fill = _identity(reduction, operands[at].dtype)
                 operands[at] = self._masked(operands[at], op.inputs[at], part, margin, fill, owned=True)
         if op.name in ("iota", "random_bits") and not split.parts[0] if op.inputs else op.name == "iota":

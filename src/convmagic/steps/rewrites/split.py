@@ -144,16 +144,25 @@ def with_grouped_gradients_split(program: Program) -> Program:
 
 
 def _versions(program: Program) -> Iterator[Program]:
-    # One barrier around many values would tie them all to one loop.
     ops: list[Op] = []
+    reversals = {op.outputs[0]: op for op in program.ops if op.name == "rev"}
     for op in program.ops:
-        pairs = zip(op.inputs, op.outputs, strict=True)
-        ops += (
-            [replace(op, inputs=[before], outputs=[after]) for before, after in pairs] if op.name == BARRIER else [op]
-        )
+        if op.name == BARRIER:  # one around many values would tie them all to one loop
+            ops += (replace(op, inputs=[a], outputs=[b]) for a, b in zip(op.inputs, op.outputs, strict=True))
+        else:
+            ops.append(_with_its_reversal(op, reversals.get(op.inputs[1])) if op.name == CONV else op)
     yield (program := program.with_ops(ops))
     if (windowed := with_borders_as_windows(with_resizes_as_windows(program))) is not program:
         yield windowed
+
+
+def _with_its_reversal(conv: Op, reversal: Op | None) -> Op:
+    """XLA knows an input's gradient by its reversed filter. With that left outside the loop, it takes slow kernels."""
+    _, (_, _, *window), (_, _, *sides) = conv.params["dimension_numbers"]
+    if not reversal or conv.flips or sorted(reversal.params["dimensions"]) != sorted(window):
+        return conv
+    is_a_filter = all(conv.inputs[1].shape[a] <= conv.outputs[0].shape[b] for a, b in zip(window, sides, strict=True))
+    return replace(conv, inputs=[conv.inputs[0], *reversal.inputs], flips=True) if is_a_filter else conv
 
 
 def _choices(program: Program, goal: Goal) -> Iterator[list[_Region]]:
