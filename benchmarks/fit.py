@@ -1,15 +1,17 @@
 """Measures `convmagic.fit` on a GPU whose pool is cut to 11 GiB. docs/performance.md has the figures.
 
     python benchmarks/fit.py vit resnet50       # or no name, for every case in models.py
+    python benchmarks/fit.py --profile vit      # also lists the slowest kernels; --fitted or --plain times one side
     python benchmarks/fit.py --exact vit        # compares results instead, at the highest matmul precision
     python benchmarks/fit.py --check vit        # times a check, and tries the batch that it suggests
     python benchmarks/fit.py --dry vit          # only plans, and needs no GPU
 
-Each case has a process of its own, notes each stage and its slowest kernels on standard error, and prints one JSON
-line. With --jobs, cases are prepared side by side and take turns on the GPU, where they would slow each other down.
+Each measurement has a process of its own, which notes its stages on standard error. Each case prints one JSON line.
+With --jobs, cases are prepared side by side and take turns on the GPU: sharing it, XLA would choose slow kernels.
 """
 
 import argparse
+import contextlib
 import faulthandler
 import fcntl
 import importlib
@@ -28,16 +30,17 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE.parent / "tests"))
 POOL = 11 * 2**30
-LOCK = os.open(tempfile.gettempdir(), os.O_RDONLY)
 COMFORTABLE = 0.6  # of the largest size that leaves cuDNN room: where a step as written is timed
 TIMED = ("fitted", "plain")
 
 
-def take_the_gpu(limit, alone=True):
-    """Until the next call, or the end of the process."""
-    faulthandler.cancel_dump_traceback_later()
-    fcntl.flock(LOCK, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
+@contextlib.contextmanager
+def the_gpu_alone(limit):
+    fcntl.flock(lock := os.open(tempfile.gettempdir(), os.O_RDONLY), fcntl.LOCK_EX)
     faulthandler.dump_traceback_later(limit, exit=True)
+    yield
+    faulthandler.cancel_dump_traceback_later()
+    os.close(lock)
 
 
 def slowest_kernels(run):
@@ -52,10 +55,10 @@ def slowest_kernels(run):
     found = Counter()
     for event in (event for line in lines for event in line.events):
         found[f"{dict(event.stats).get('hlo_op')} {event.name[:60]}"] += event.duration_ns / 1e6
-    return {"all": round(found.total(), 1)} | {name: round(ms, 1) for name, ms in found.most_common(200)}
+    return {"all": round(found.total(), 1)} | {name: round(ms, 1) for name, ms in found.most_common(20)}
 
 
-def measure(name, mode, limit):
+def measure(name, mode, limit, profile):
     import jax
     import numpy as np
     from models import CASES, OVER_A_BATCH
@@ -143,8 +146,8 @@ def measure(name, mode, limit):
             lowered = {key: step.lower(params, given) for key, step in steps.items()}
             assert lowered["error"].as_text() != lowered["whole"].as_text()
             compiled = {key: own.compile() for key, own in lowered.items()}
-            take_the_gpu(limit)
-            results = {key: own(params, given) for key, own in compiled.items()}
+            with the_gpu_alone(limit):
+                results = jax.block_until_ready({key: own(params, given) for key, own in compiled.items()})
             whole = results.pop("whole")
             if name == "vae":  # two tiles that overlap by a third of the image, blended as diffusers does
                 top, bottom = (np.asarray(jax.jit(function)(params, given[:, a : a + 32])) for a in (0, 16))
@@ -179,12 +182,6 @@ def measure(name, mode, limit):
         found |= {"GiB": round(version.need.total() / 2**30, 2), "work": round(version.work, 2)}
         return found | {"seconds": round(time.perf_counter() - began, 1), "how": version.description}
 
-    def planning(step, size):
-        """The part of a first call that leaves the GPU alone. The call finds it done."""
-        given, began = data(size), time.perf_counter()
-        step.lower(params, given)
-        return time.perf_counter() - began
-
     def unit_time(step, size):
         given, seconds = data(size), []
         while sum(seconds) < 0.4:
@@ -193,23 +190,27 @@ def measure(name, mode, limit):
             seconds.append(time.perf_counter() - began)
         return min(seconds) / size**case.power
 
-    steps = {mode: (convmagic.fit(jit(function)), large) if mode == "fitted" else (jit(function), usual)}
-    if mode == "plain" and name in OVER_A_BATCH:
-        steps["by_hand"] = by_hand(large // usual), large // usual * usual
-    first = {key: planning(*run) for key, run in steps.items()}
-    note(f"{found}, planned in {first[mode]:.1f} s")
-    os.environ.get("SHARE") or take_the_gpu(limit)
-    first = {key: round(first[key] + first_call(*run), 1) for key, run in steps.items()}
-    stats = jax.devices()[0].memory_stats() or {}
-    note(f"{first}, GiB: { ({key: round(stats[key] / 2**30, 2) for key in stats if key.endswith('in_use')}) }")
-    take_the_gpu(limit)
-    note(times := {key: {"first call": first[key], "each": unit_time(*run)} for key, run in steps.items()})
-    step, size = steps[mode]
-    note(f"{mode} at {size}: {slowest_kernels(partial(step, params, data(size)))}")
+    step, size = (convmagic.fit(jit(function)), large) if mode == "fitted" else (jit(function), usual)
+    given, began = data(size), time.perf_counter()
+    step.lower(params, given)  # the part of a first call that leaves the GPU alone. The call finds it done.
+    planning, given = time.perf_counter() - began, None
+    note(f"{found}, planned in {planning:.1f} s")
+    with the_gpu_alone(limit):
+        times = {mode: {"first call": round(planning + first_call(step, size), 1), "each": unit_time(step, size)}}
+        stats = jax.devices()[0].memory_stats() or {}
+        note(times | {key: round(stats[key] / 2**30, 2) for key in stats if key.endswith("in_use")})
+        if profile:
+            note(slowest_kernels(partial(step, params, data(size))))
+    if mode == "plain" and name in OVER_A_BATCH:  # its convs are tuned already
+        size = large // usual * usual
+        step = by_hand(large // usual).lower(params, case.data(size)).compile()
+        drawing(size).lower().compile()
+        with the_gpu_alone(limit):
+            note(times := times | {"by_hand": {"each": min(unit_time(step, size) for _ in range(2))}})
     return {"sizes": found} | times
 
 
-def in_a_process(name, mode, limit):
+def in_a_process(name, mode, options):
     env = dict(os.environ)
     if mode != "dry":
         query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
@@ -220,7 +221,8 @@ def in_a_process(name, mode, limit):
             env["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
         else:
             env["XLA_PYTHON_CLIENT_MEM_FRACTION"] = f"{share:.4f}"
-    command = [sys.executable, __file__, "--here", name, f"--limit={limit}", f"--{mode}"]
+    command = [sys.executable, __file__, "--here", name, f"--limit={options.limit}", f"--{mode}"]
+    command += ["--profile"] * options.profile
     return json.loads(subprocess.run(command, env=env, stdout=subprocess.PIPE).stdout or "{}")
 
 
@@ -230,17 +232,18 @@ def main():
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--limit", type=int, default=600, help="seconds, after which a case's timing is given up")
     parser.add_argument("--here", action="store_true", help="measure one case in this process, with its settings")
+    parser.add_argument("--profile", action="store_true")
     for mode in (*TIMED, "exact", "check", "dry"):
         parser.add_argument(f"--{mode}", dest="modes", action="append_const", const=mode)
     options = parser.parse_args()
     if options.here:
-        print(json.dumps(measure(options.names[0], options.modes[0], options.limit)))
+        print(json.dumps(measure(options.names[0], options.modes[0], options.limit, options.profile)))
         return
 
     def report(name):
         found = {"name": name}
         for mode in options.modes or TIMED:
-            found |= in_a_process(name, mode, options.limit)
+            found |= in_a_process(name, mode, options)
         if "plain" in found:
             timed = (key for key in ("fitted", "by_hand") if key in found)
             found["time"] = {key: round(found[key]["each"] / found["plain"]["each"], 2) for key in timed}

@@ -125,8 +125,8 @@ def _decide(call: Call, retries: int) -> tuple[Version | None, bool]:
     if (need := version.need.total()) > budget:
         _warn(shortfall(call, version, budget))
     elif version.changes and policy.announce:
-        plain = version.instead_of or plain
-        line = f"{call.name} now needs {size(need)} instead of about {size(plain.need.total())}. "
+        plain, about = version.instead_of or plain, "about " * (not version.need.is_confirmed)
+        line = f"{call.name} now needs {about}{size(need)} instead of about {size(plain.need.total())}. "
         policy.announce(f"{line}It {version.description}, for {version.cost}.", call, (plain, version))
     return version, need <= aim and not is_shared
 

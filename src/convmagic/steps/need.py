@@ -44,6 +44,11 @@ class Need:
             return replace(self, extra=sum(plan) - fixed, is_confirmed=True)
         return replace(self, scale=plan.temporary / temporary, extra=plan.fixed - fixed, is_confirmed=True)
 
+    def beside(self, larger: "Need") -> "Need":
+        """XLA exceeds the account of smaller pieces by no more than it did that of larger ones."""
+        own, other = (need.account.peak - need.account.fixed() for need in (self, larger))
+        return replace(self, scale=1 + max(larger.scale - 1, 0) * other / max(own, 1), extra=larger.extra)
+
     def planned(self, size: Size = own_size) -> int:
         fixed = self.account.fixed(size)
         return round(fixed + self.extra + (self.account.peak_with(size) - fixed) * self.scale)

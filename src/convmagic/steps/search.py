@@ -18,7 +18,7 @@ from convmagic.steps.rewrites.thresholds import with_own_thresholds
 
 _MOST_AIMS = 6
 _MOST_ROUNDS = 3  # a loop that one round makes can be rewritten by the next
-_FIRST_AIM = 0.85  # of the room for temporaries, since pieces need scratch space too
+_FIRST_AIM = 0.8  # of the room for temporaries, since pieces need scratch space too
 _SMALL_BESIDE = 0.25  # of arguments and results that are too big by themselves. Less than that would only cost time.
 _CLOSER = 0.96
 _ABOUT_AS_QUICK = 1.2
@@ -63,11 +63,20 @@ def as_written(call: Call, on_gpu: bool) -> Version:
 def search(call: Call, plain: Version, budget: int, asks_xla: bool) -> Version:
     """The quickest version that needs at most `budget`, or else the smallest that it finds."""
 
+    asked: dict[tuple[str, ...], Need] = {}  # by the kinds of change
+
     def confirmed(version: Version) -> Version:
         if version.need.is_confirmed or not asks_xla:
             return version
+        kinds, own = tuple(change.words for change in version.changes), version.need
+        # For a GPU, asking takes nearly as long as the real compilation.
+        is_smaller = own.on_gpu and kinds in asked and own.account.peak < asked[kinds].account.peak
+        if is_smaller and (bound := own.beside(asked[kinds])).total() <= budget:
+            return replace(version, need=bound)
         plan = attempt(lambda: call.ask_xla(version.need.account.program, version.need.on_gpu).result())
-        return replace(version, need=version.need.confirmed(plan)) if plan else version
+        if plan:
+            own = asked[kinds] = own.confirmed(plan)
+        return replace(version, need=own)
 
     if budget * _NEAR[0] < plain.need.total() < budget * _NEAR[1] * 1.5:
         plain = confirmed(plain)

@@ -180,8 +180,6 @@ class Loop:
             for at, value in enumerate(self.results):
                 op, part, reduction = self.makers[value]
                 if reduction:
-                    if op.name == CONV:  # or XLA makes the sum a part of the conv, which rules out cuDNN's best kernels
-                        (known[value],) = barrier(known[value])
                     totals[at] = _REDUCERS[reduction](totals[at], _strong(known[value], totals[at].dtype))
                 elif part:
                     own = piece.crop(known[value], part, self.margins[op], Margin())
@@ -230,6 +228,7 @@ class _Piece:
     def compute(self, loop: Loop, whole: dict[tuple[Value, Part | None], Any]) -> dict[Value, Any]:
         known: dict[Value, Any] = {}
         read: dict[tuple[Value, Part, Margin], Any] = {}
+        piece = self
         for op in loop.ops:
             split, margin, operands = loop.splits[op], loop.margins[op], []
             with in_place_of(op):
@@ -244,7 +243,13 @@ class _Piece:
                             read[value, part, needed] = self._read(whole[value, part], value, part, needed)
                         operands.append(read[value, part, needed])
                 zeroed = {at for at, value in enumerate(op.inputs) if (op, at) in loop.flows and value in loop.zeroed}
-                for value, x in zip(op.outputs, self._apply(op, split, margin, operands, (), zeroed), strict=True):
+                results = piece._apply(op, split, margin, operands, (), zeroed)
+                # Or XLA would make the sum a part of the conv, which rules out cuDNN's best kernels. A tile's later
+                # masks wait for it too, or XLA would put off every filter's gradient and keep all their operands.
+                if op.name == CONV and split.reductions[0]:
+                    *results, index = barrier(*results, piece.index)
+                    piece = replace(self, index=index) if loop.has_windows else self
+                for value, x in zip(op.outputs, results, strict=True):
                     part = loop.makers[value][1] if value in loop.zeroed else None
                     known[value] = self._masked(x, value, part, margin, 0, owned=True) if part else x
         return known

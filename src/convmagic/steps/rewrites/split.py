@@ -28,8 +28,9 @@ from convmagic.steps.rewrites.resizes import with_resizes_as_windows
 _ALIGNED = 8
 _GOOD_ENOUGH = 1.1  # of the program's own work
 _LAUNCH = 5e8  # float operations in the time that a GPU takes to start a kernel
-_ROOM_FOR_PIECES = (0.3, 0.17, 0.08)  # of a loop's room. The rest may go to values that are kept whole.
+_ROOM_FOR_PIECES = (0.3, 0.12, 0.04)  # of a loop's room. The rest may go to values that are kept whole.
 _FEW_PASSES = 4
+_FAR_LARGER = 4
 _ABOUT_AS_GOOD = 1.5
 _WORTH_A_SECOND_SIDE = 1.1
 _WORTH_KEEPING = 0.002  # of the program's own work
@@ -466,10 +467,10 @@ class _Plan:
             contents, left = self._contents(), room.copy()
             ends: dict[tuple[Value, int], int] = {}
             uses: dict[Value, list[tuple[int, float]]] = defaultdict(list)
-            for at, (_, ops, read) in enumerate(contents):
+            for at, (results, ops, read) in enumerate(contents):
                 ends |= {(value, self._source(value, at) or 0): at for value in read if value not in self._pass_of}
                 if at not in savings or savings[at][0] is not ops:
-                    savings[at] = ops, self._savings(ops, read)
+                    savings[at] = ops, self._savings(results, ops, read)
                 for value, saving in savings[at][1].items():
                     uses[value].append((at, saving))
             for (value, first), last in ends.items():
@@ -487,16 +488,30 @@ class _Plan:
             self._known = {at: known for at, known in self._known.items() if not changed[at]}
         return bool(self._kept)
 
-    def _savings(self, ops: list[Op], read: set[Value]) -> dict[Value, float]:
-        """About what work each stored value stands for. Where a value has several readers, they share its work."""
-        flowing = [[value for at in self._flows[op] if (value := op.inputs[at]) not in read] for op in ops]
-        readers, upstream = Counter(itertools.chain(*flowing)), dict[Value, float]()
-        for op, values in zip(ops, flowing, strict=True):
-            total = self._work[op] + sum(upstream[value] / readers[value] for value in values)
-            for value in op.outputs:
-                upstream[value] = total / len(op.outputs)
+    def _savings(self, results: list[Value], ops: list[Op], read: set[Value]) -> dict[Value, float]:
+        """The work that a pass does for each stored value alone, which is that of the operations it dominates."""
+        nodes: list[Op | Value | None] = [None]  # each comes after those that need it
+        for op in reversed(ops):
+            nodes += [*op.outputs, op]
+        place = {node: at for at, node in enumerate(nodes)}
+        dominator, readers = {place[value]: 0 for value in results}, Counter[Value]()
+        for at, node in enumerate(nodes):
+            if node is None or at not in dominator:
+                continue
+            flowing = (
+                [v for n in self._flows[node] if (v := node.inputs[n]) not in read] if isinstance(node, Op) else []
+            )
+            readers.update(flowing)
+            for source in flowing if isinstance(node, Op) else [self._maker[node]]:
+                a, b = at, dominator.get(place[source], at)
+                while a != b:
+                    a, b = (dominator[a], b) if a > b else (a, dominator[b])
+                dominator[place[source]] = a
+        work = [self._work[node] if isinstance(node, Op) else 0.0 for node in nodes]
+        for at in sorted(dominator, reverse=True):
+            work[dominator[at]] += work[at]
         worth = (value for value, count in readers.items() if value in self._stored or count > 1)
-        return {value: upstream[value] for value in worth if not self._maker[value].is_threshold}
+        return {value: work[place[value]] for value in worth if not self._maker[value].is_threshold}
 
     # The program
 
@@ -539,9 +554,12 @@ class _Plan:
         for item, (op, _, body) in loops.items():
             level = outer.beside[op]
             rooms[item.region][body] = max(self._goal.peak - level, level * _NO_GAIN * (level >= self._goal.peak))
-        sizes = {region: self._piece_size(region, own) for region, own in rooms.items()}
+        sizes: dict[_Body, tuple[int, bool]] = {}
+        for region, own in rooms.items():
+            for group in _alike(own) if len(own) > _FEW_PASSES and not region.has_windows else [own]:
+                sizes |= dict.fromkeys(group, self._piece_size(region, group))
         for item, (op, loop, body) in loops.items():
-            region, (size, is_cut_again) = item.region, sizes[item.region]
+            region, (size, is_cut_again) = item.region, sizes[body]
             count = math.ceil(region.length / size)
             boundary = (
                 *(part for value in loop.operands for part in loop.whole_parts(value)),
@@ -585,6 +603,14 @@ class _Plan:
         squares = sum(body.work(side) / side * (1 + body.overlap / side) for body in rooms)
         is_better = squares * _WORTH_A_SECOND_SIDE < sum(body.work(thin) / thin for body in rooms)
         return (side, True) if is_better and not is_too_big(side) else (thin, False)
+
+
+def _alike(rooms: "dict[_Body, float]") -> "list[dict[_Body, float]]":
+    """The passes that have room for far larger pieces, and the others. Each further size would be tuned anew."""
+    sizes = {body: body.largest_size(room) for body, room in rooms.items()}
+    line = max(min(sizes.values()), 1) * _FAR_LARGER
+    groups = ({body: room for body, room in rooms.items() if (sizes[body] < line) == side} for side in (True, False))
+    return list(filter(None, groups))
 
 
 def _stretches(
