@@ -511,7 +511,15 @@ class _Plan:
         for at in sorted(dominator, reverse=True):
             work[dominator[at]] += work[at]
         worth = (value for value, count in readers.items() if value in self._stored or count > 1)
-        return {value: work[place[value]] for value in worth if not self._maker[value].is_threshold}
+        makers = {value: op for value in worth if not (op := self._maker[value]).is_threshold}
+        return {value: work[0 if self._sums_across(op) else place[value]] for value, op in makers.items()}
+
+    def _sums_across(self, op: Op) -> bool:
+        """Over an image's other side. Once that is cut too, each such sum takes a whole pass."""
+        width, part = self._region[op].width, self._region[op].splits[op].parts[0] if op.role is Role.REDUCING else None
+        if not (self._goal.two_sides and width and part):
+            return False
+        return bool(op.inputs[0].aval.size / op.outputs[0].aval.size > width * part.scale / 2)
 
     # The program
 
