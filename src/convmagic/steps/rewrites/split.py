@@ -519,7 +519,7 @@ class _Plan:
         width, part = self._region[op].width, self._region[op].splits[op].parts[0] if op.role is Role.REDUCING else None
         if not (self._goal.two_sides and width and part):
             return False
-        return bool(op.inputs[0].aval.size / op.outputs[0].aval.size > width * part.scale / 2)
+        return bool(op.inputs[0].aval.size / op.outputs[0].aval.size >= width * part.scale / 4)
 
     # The program
 
