@@ -148,6 +148,8 @@ def measure(name, mode, limit, profile):
             compiled = {key: own.compile() for key, own in lowered.items()}
             with the_gpu_alone(limit):
                 results = jax.block_until_ready({key: own(params, given) for key, own in compiled.items()})
+                nudged = jax.tree.map(lambda x: x * (1 + 2.0**-23) if x.dtype == "float32" else x, given)
+                results["last_digit"] = compiled["whole"](params, nudged)  # how much rounding alone can do
             whole = results.pop("whole")
             if name == "vae":  # two tiles that overlap by a third of the image, blended as diffusers does
                 top, bottom = (np.asarray(jax.jit(function)(params, given[:, a : a + 32])) for a in (0, 16))

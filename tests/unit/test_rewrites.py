@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from concurrent.futures import Future
 from functools import partial
 
 import jax
@@ -16,7 +17,9 @@ import convmagic
 from convmagic.steps import hooks, running
 from convmagic.steps.account import account
 from convmagic.steps.axes import RESAMPLE, Part, split_of
-from convmagic.steps.program import CONV, Program
+from convmagic.steps.call import Call
+from convmagic.steps.need import XlaPlan
+from convmagic.steps.program import BROADCASTS, CONV, Program
 from convmagic.steps.rewrites import Goal, pieces
 from convmagic.steps.rewrites.borders import with_borders_as_windows
 from convmagic.steps.rewrites.pieces import Loop
@@ -24,6 +27,7 @@ from convmagic.steps.rewrites.recompute import recompute
 from convmagic.steps.rewrites.resizes import with_resizes_as_windows
 from convmagic.steps.rewrites.split import split
 from convmagic.steps.rewrites.thresholds import with_own_thresholds
+from convmagic.steps.search import as_written, search
 
 pytestmark = pytest.mark.skipif(not hooks.can_fit(), reason="this JAX only has its calls checked")
 DENSE = [normal(4, 64, scale=0.5), normal(64, 64, scale=0.1), normal(64, 3, scale=0.1)]
@@ -278,6 +282,126 @@ def test_so_it_does_where_the_maximum_is_over_the_split_axis(rounds_anew, thresh
     rewritten(count, filters(3), normal(41, 2, 2, 2), share=share, must_fit=False)
 
 
+# What a GPU's compiler needs
+
+
+def _shapes(*shapes):
+    return [jax.ShapeDtypeStruct(shape, "f4") for shape in shapes]
+
+
+def _planned(function, *args, budget=11 * 2**30, on_gpu=True, asks_xla=False):
+    call = call_of(function, *args)
+    return search(call, as_written(call, on_gpu), budget, asks_xla)
+
+
+def _loops(version):
+    return [op for op in version.need.account.program.ops if op.bodies]
+
+
+def _makers(program):
+    return {value: op for op in program.ops for value in op.outputs}
+
+
+def _conv_bytes(version):
+    convs = (op for op in version.need.account.program.every_op() if op.name == CONV)
+    return max(sum(value.bytes for value in op.ports) for op in convs)
+
+
+def _normed(ws, x):
+    for w in ws:
+        x = x + jax.nn.relu(jax.nn.standardize(conv(x, w), (0, 1, 2)))
+    return (x**2).mean()
+
+
+def test_an_inputs_gradient_reverses_its_filter_inside_the_loop(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    step = jax.grad(lambda ws, x: conv(net(ws[:1], x), ws[1], 2).sum() ** 2)
+    *_, loop = _loops(_planned(step, _shapes(*[(3, 3, 64, 64)] * 2), *_shapes((4099, 64, 64, 64))))
+    (spread,) = (op for op in loop.bodies[0].ops if op.name == CONV and op.params["lhs_dilation"] == (2, 2))
+    assert _makers(loop.bodies[0])[spread.inputs[1]].name == "rev"
+
+
+def test_a_factor_of_a_filters_gradient_is_stored_once(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    step = jax.grad(lambda ws, x: net(ws, x).sum())
+    (loop,) = _loops(_planned(step, _shapes((3, 3, 2, 64), (3, 3, 64, 64)), *_shapes((10007, 64, 64, 2))))
+    images = [op.inputs[0] for op in loop.bodies[0].ops if op.name == CONV and op.inputs[0].shape[-1] == 64]
+    assert len(images) == 3  # forward, and the two gradients, of which the filter's reads what the forward one did
+    assert len(set(images)) == 2
+
+
+def test_a_tile_finishes_each_filters_gradient_before_the_next(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    step = jax.grad(lambda ws, x: net(ws, x).sum())
+    (loop,) = _loops(_planned(step, _shapes((3, 3, 2, 64), *[(3, 3, 64, 64)] * 2), *_shapes((1, 30000, 1000, 2))))
+    body = loop.bodies[0]
+    gradients = [op for op in body.ops if op.name == CONV and op.outputs[0].shape[:2] == (3, 3)]
+    assert len(gradients) == 3
+    for earlier, later in itertools.pairwise(gradients):
+        assert earlier in Program([], body.ops, later.outputs).pruned().ops
+
+
+def test_what_a_pass_keeps_whole_is_not_made_before_the_pass_it_follows():
+    version = _planned(jax.grad(_normed), _shapes(*[(3, 3, 32, 32)] * 4), *_shapes((4096, 64, 64, 32)))
+    program, (first, *later) = version.need.account.program, _loops(version)
+    makers = _makers(program)
+    empty = [v for op in later for v in op.inputs if v.bytes > 2**30 and v in makers and makers[v].name in BROADCASTS]
+    assert empty
+    assert all(first in Program([], program.ops, [value]).pruned().ops for value in empty)
+
+
+def test_passes_with_more_room_take_larger_pieces():
+    version = rewritten(jax.grad(_normed), filters(4, 8, first=8), normal(131, 8, 8, 8), share=0.4)
+    counts = sorted({op.params["length"] for op in _loops(version)})
+    assert len(counts) == 2
+    assert counts[1] > 2 * counts[0]
+
+
+@pytest.mark.soak
+def test_resnet50_keeps_the_values_that_save_most_work():
+    from support.models import ResNet50
+
+    def loss(variables, x):
+        return (ResNet50().apply(variables, x, mutable="batch_stats")[0] ** 2).mean()
+
+    variables = jax.eval_shape(ResNet50().init, jax.random.key(0), *_shapes((1, 224, 224, 3)))
+    version = _planned(jax.grad(loss), variables, *_shapes((1031, 224, 224, 3)))
+    assert version.need.total() <= 11 * 2**30
+    assert version.work < 3.6
+
+
+def test_on_a_gpu_pieces_are_no_larger_than_pays():
+    args = _shapes((3, 3, 2, 256), *[(3, 3, 256, 256)] * 3), *_shapes((4096, 128, 128, 2))
+    step = lambda ws, x: net(ws, x).mean((1, 2))  # noqa: E731
+    version = _planned(step, *args)
+    assert _conv_bytes(version) < 0.6 * 2**30 < _conv_bytes(_planned(step, *args, on_gpu=False))
+    assert version.work < 1.05
+
+
+def test_a_gradients_tiles_leave_room_to_tune():
+    step = jax.grad(lambda ws, x: net(ws, x).sum())
+    version = _planned(step, _shapes((3, 3, 2, 256), (3, 3, 256, 2)), *_shapes((1, 30000, 1000, 2)))
+    assert 4 * _conv_bytes(version) < version.need.total() <= 11 * 2**30
+
+
+@pytest.mark.parametrize(("excess", "asks"), [(1.45, 1), (2.5, 2)])
+def test_xla_is_asked_again_only_if_its_excess_would_not_fit(monkeypatch, excess, asks):
+    asked = []
+
+    def ask_xla(call, program, on_gpu):
+        usage, plan = account(program), Future()
+        asked.append(program)
+        plan.set_result(XlaPlan(usage.fixed(), int((usage.peak - usage.fixed()) * excess)))
+        return plan
+
+    monkeypatch.setattr(Call, "ask_xla", ask_xla)
+    step = jax.grad(lambda ws, x: jnp.sum(mlp(ws, x) ** 2))
+    version = _planned(step, _shapes((4, 512), *[(512, 512)] * 8), *_shapes((10**7, 4)), asks_xla=True)
+    usage = version.need.account
+    assert (len(asked), version.need.is_confirmed) == (asks, asks > 1)
+    assert (usage.peak - usage.fixed()) * excess + usage.fixed() <= version.need.total() <= 11 * 2**30
+
+
 # Past the end of the last piece
 
 ROWS_OF_3 = normal(101, 3, 4)
@@ -286,6 +410,13 @@ AWKWARD = {
         lambda ws: (jnp.log(x[..., 0].ravel() - low)[:, None] * mlp(ws, x).reshape(-1, 3)).sum()
     )(DENSE),
     "infinity": lambda x, _: jnp.log(jax.nn.relu(x[:, 0] @ DENSE[0][:, :63])).T @ jnp.ones((101, 1)),
+    "a direction": lambda x, _: jax.grad(
+        lambda w: ((y := jnp.tanh(x[:, 0] @ w) @ DENSE[1]) / jnp.linalg.norm(y, axis=1, keepdims=True))[:, 0].sum()
+    )(DENSE[0]),
+    "a loop that zeros would never leave": lambda x, _: (
+        (y := jnp.tanh(x[:, 0] @ DENSE[0])).T @ y[:, :2],
+        jax.vmap(lambda row: lax.while_loop(lambda z: abs(z).sum() < 99, lambda z: 2 * z, row))(y).sum(1),
+    ),
     "float8": lambda x, _: jnp.tanh(x @ DENSE[0]).astype(jnp.float8_e4m3fn).max().astype("f4"),
     "truth values": lambda x, _: (high := jnp.tanh(x[:, 0] @ DENSE[0][:, :7]) > 0.9).T @ high,
 }

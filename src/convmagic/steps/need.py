@@ -33,6 +33,7 @@ class Need:
     scale: float = UNCONFIRMED  # XLA's temporaries against the account's
     extra: int = 0  # what XLA counts among the arguments and results, and the account does not
     is_confirmed: bool = False
+    tuning_copies: int = _TUNING_COPIES
 
     def confirmed(self, plan: XlaPlan, size: Size = own_size) -> "Need":
         fixed = self.account.fixed(size)
@@ -43,6 +44,10 @@ class Need:
         if not temporary:
             return replace(self, extra=sum(plan) - fixed, is_confirmed=True)
         return replace(self, scale=plan.temporary / temporary, extra=plan.fixed - fixed, is_confirmed=True)
+
+    def with_room_to_tune(self) -> "Need":
+        """A kernel that is tried without room leaks memory, and a gradient's pieces have none to spare."""
+        return replace(self, tuning_copies=_TUNING_COPIES + any(op.backward for op in self.account.program.every_op()))
 
     def beside(self, larger: "Need") -> "Need":
         """XLA exceeds the account of smaller pieces by no more than it did that of larger ones."""
@@ -58,7 +63,7 @@ class Need:
             return self.planned(size)
         conv = max((sum(map(size, tensors)) for tensors in self._convs), default=0)
         running = self.planned(size) * _PACKING + conv * _WORKSPACE
-        return int(max(running, sum(map(size, self.account.program.inputs)) + conv * _TUNING_COPIES))
+        return int(max(running, sum(map(size, self.account.program.inputs)) + conv * self.tuning_copies))
 
     @cached_property
     def _convs(self) -> list[list[Value]]:
