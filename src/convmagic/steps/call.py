@@ -19,8 +19,8 @@ from convmagic.steps.need import XlaPlan
 from convmagic.steps.program import Program, Value, defined_at, inner, is_jaxs_own, read, whole_bytes
 from convmagic.steps.running import run
 
-_UNOPTIMISED = {"xla_backend_optimization_level": 0}  # only the buffers matter
-_UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_disable_gpuasm_optimizations": True}  # so no GPU memory is taken
+_UNOPTIMISED = {"xla_backend_optimization_level": 0}  # only the buffers matter. For a GPU it would take longer.
+_UNTUNED = {"xla_gpu_autotune_level": 0}  # so no GPU memory is taken
 # XLA squeezes a program towards the whole pool, whatever else is in there, and not at every size.
 _UNSQUEEZED = {"xla_disable_hlo_passes": "rematerialization"}
 _PMAP = "_fun"  # from JAX 0.8, the name of every pmap's program
@@ -115,7 +115,7 @@ class Call:
             warnings.simplefilter("ignore")  # about unusable donations, which the real call will give
             lowered = function.lower(*structs)
         unsqueezed = _UNSQUEEZED if release(jax.__version__) >= (0, 7) else {}
-        options = _UNOPTIMISED | (_UNTUNED | unsqueezed if on_gpu else barrier_options())
+        options = _UNTUNED | unsqueezed if on_gpu else _UNOPTIMISED | barrier_options()
 
         def plan() -> XlaPlan:
             stats = lowered.compile(options).memory_analysis()
