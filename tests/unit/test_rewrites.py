@@ -378,6 +378,25 @@ def test_on_a_gpu_pieces_are_no_larger_than_pays():
     assert version.work < 1.05
 
 
+def test_a_tiled_loop_can_be_split_over_its_batch_too():
+    def rollout(ws, x):
+        return lax.fori_loop(0, 4, lambda _, x: x + net(ws, x)[..., :2], x)
+
+    version = rewritten(rollout, filters(3, 16), normal(7, 128, 128, 2), share=0.03)
+    assert "tiles" in version.description
+    assert "the batch" in version.description
+
+
+def test_recomputing_needs_no_more_room_to_tune_than_the_step_as_written():
+    def loss(ws, x):
+        for w in ws:
+            x = jax.nn.relu(jax.nn.standardize(conv(x, w), (1, 2)))
+        return (x**2).mean()
+
+    args = _shapes((3, 3, 2, 64), *[(3, 3, 64, 64)] * 4), *_shapes((1, 4096, 4096, 2))
+    assert "splits" not in _planned(jax.grad(loss), *args, budget=27 * 2**30).description
+
+
 def test_a_gradients_tiles_leave_room_to_tune():
     step = jax.grad(lambda ws, x: net(ws, x).sum())
     version = _planned(step, _shapes((3, 3, 2, 256), (3, 3, 256, 2)), *_shapes((1, 30000, 1000, 2)))
@@ -417,6 +436,11 @@ AWKWARD = {
         (y := jnp.tanh(x[:, 0] @ DENSE[0])).T @ y[:, :2],
         jax.vmap(lambda row: lax.while_loop(lambda z: abs(z).sum() < 99, lambda z: 2 * z, row))(y).sum(1),
     ),
+    "a filter for each example": lambda x, _: jax.grad(
+        lambda w: jax.vmap(
+            lambda image, own: ((y := conv(image[None], own.reshape(2, 4, 8))) / jnp.linalg.norm(y))[0, 0, 0]
+        )(x, jnp.tanh(x[:, 0] @ w) @ DENSE[1]).sum()
+    )(DENSE[0]),
     "float8": lambda x, _: jnp.tanh(x @ DENSE[0]).astype(jnp.float8_e4m3fn).max().astype("f4"),
     "truth values": lambda x, _: (high := jnp.tanh(x[:, 0] @ DENSE[0][:, :7]) > 0.9).T @ high,
 }

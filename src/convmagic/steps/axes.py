@@ -409,6 +409,10 @@ def _follow_bodies(op: Op, outer: dict[int, Part], given_shares: Collection[int]
             elif own := parts.get(value):
                 outer[at] = own._replace(dim=own.dim + stacked)
         inside |= axes.spread(parts.items(), partial(_is_new, inside))
+        for inner in (inner for body in op.bodies for inner in body.ops if inner.name == BARRIER):
+            pairs = [parts.get(a) or parts.get(b) for a, b in zip(inner.inputs, inner.outputs, strict=True)]
+            if scales := [part.scale for part in pairs if part]:  # each value passes through by itself
+                inside[inner] = Split((*pairs, *pairs), (None,) * len(pairs), common_unit(scales))
         for inner, split in inside.items():
             reached = {at: parts[value] for at, value in enumerate(inner.ports) if value in parts}
             if inner.bodies and any(split.parts[at] is None for at in reached):  # values that meet only outside it

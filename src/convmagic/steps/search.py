@@ -123,9 +123,8 @@ def _within(call: Call, plain: Version, goal: Goal) -> tuple[Version, bool]:
         is_one_gpu = goal.on_gpu and not any(call.lowering.shardings)
         if is_one_gpu and (faster := with_grouped_gradients_split(program)) is not program:
             usage = goal.account(call.read(jaxpr := call.staged(faster)))
-        version = Version(
-            jaxpr, Need(usage, goal.on_gpu).with_room_to_tune(), work, _changes(version.changes, found.program)
-        )
+        need, changes = Need(usage, goal.on_gpu), _changes(version.changes, found.program)
+        version = Version(jaxpr, need.with_room_to_tune() if set(changes) - {_RECOMPUTED} else need, work, changes)
         if has_reached:
             break
     if promised and not (has_reached and version.work <= promised * _ABOUT_AS_QUICK):

@@ -89,7 +89,9 @@ class Loop:
     @cached_property
     def zeroed(self) -> set[Value]:
         """The factors of its sums that are masked where they are made, so that XLA stores no second copy of each."""
-        if self.has_windows or any(op.bodies or op.name in MATRICES for op in self.ops):  # zeros may never converge
+        # On zeros a loop may never end. They may also become NaNs, which can cross between the groups of a conv.
+        in_groups = any(op.name == CONV and all(self.splits[op].parts) for op in self.ops)
+        if self.has_windows or in_groups or any(op.bodies or op.name in MATRICES for op in self.ops):
             return set()
         return {op.inputs[at] for op, at in self.flows if op.name in (CONV, DOT) and self.splits[op].reductions[0]}
 
