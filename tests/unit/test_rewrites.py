@@ -82,9 +82,10 @@ def test_tiles_that_would_be_thin_are_cut_along_a_second_side(rounds_anew, name,
 def test_so_they_are_around_a_bilinear_resize_which_takes_a_pass_each_way(rounds_anew):
     step = jax.value_and_grad(lambda ws, x: (programs.OVER_AN_IMAGE["bilinear"](ws, x) ** 2).mean(), (0, 1))
     version = rewritten(step, filters(3, 16), normal(1, 206, 194, 2), share=0.07)
-    _, _, outer = (op for op in version.need.account.program.ops if op.bodies)
-    (inner,) = (op for op in outer.bodies[0].ops if op.bodies)
-    assert version.description == f"splits the image into {outer.params['length'] * inner.params['length']} tiles"
+    _, _, last = loops = _loops(version)
+    assert sum(bool(op.bodies) for op in last.bodies[0].ops) == 1
+    tiles = (a.params["length"] * b.params["length"] for a in loops for b in a.bodies[0].ops if b.bodies)
+    assert version.description == f"splits the image into {max(tiles)} tiles"
 
 
 @pytest.mark.each_jax
