@@ -5,98 +5,40 @@ be complete before its readers run, so a region takes one loop or several. A lat
 from an earlier one, or reads it from a copy that is kept whole. Any choice of these is exact.
 """
 
-import bisect
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from fractions import Fraction
-from functools import cached_property, partial
+from functools import partial
 
-import jax
 import numpy as np
 
-from convmagic.steps.account import FLOPS_A_BYTE, Account, account, is_in_place, stored_until, work_of
-from convmagic.steps.axes import Axes, Part, Split, split_of
-from convmagic.steps.program import BARRIER, CONV, DOT, LOOP, Change, Estimate, Op, Program, Role, Value, can_rebuild
+from convmagic.steps.account import FLOPS_A_BYTE, Account, account, stored_until, work_of
+from convmagic.steps.axes import Part, split_of
+from convmagic.steps.program import BARRIER, CONV, LOOP, Change, Estimate, Op, Program, Role, Value, can_rebuild
 from convmagic.steps.rewrites import Goal
 from convmagic.steps.rewrites.borders import with_borders_as_windows
-from convmagic.steps.rewrites.pieces import Loop, Sharded, operand_margins
+from convmagic.steps.rewrites.pieces import Loop
+from convmagic.steps.rewrites.regions import Region, choices
 from convmagic.steps.rewrites.resizes import with_resizes_as_windows
+from convmagic.steps.rewrites.sizing import Body, by_room, looped_work, piece_size
 
-_ALIGNED = 8
 _GOOD_ENOUGH = 1.1  # of the program's own work
-_LAUNCH = 5e8  # float operations in the time that a GPU takes to start a kernel
 _ROOM_FOR_PIECES = (0.3, 0.12, 0.04)  # of a loop's room. The rest may go to values that are kept whole.
 _FEW_PASSES = 4
-_FAR_LARGER = 4
 _ABOUT_AS_GOOD = 1.5
-_WORTH_A_SECOND_SIDE = 1.1
 _WORTH_KEEPING = 0.002  # of the program's own work
 _LEAST_WORK_A_LOOP = 0.03  # likewise
-_NOT_TINY = 0.1  # of a large value. A deep net has so many values of that size that they cannot all stay whole.
 _NO_GAIN = 0.05  # of what else is alive. Where the goal is out of reach, smaller pieces than that only cost time.
-_FILLS_A_GPU = 2**29  # bytes of one conv's tensors
-_WORTH_HALVING = 1.03  # of a loop's work
 _LARGEST_GROUPED = 2**26  # numbers in an operand of a grouped conv's filter gradient. Beyond, cuDNN can be 100× slower.
-
-
-@dataclass(eq=False)
-class _Region:
-    splits: dict[Op, Split]
-    seed: Value
-    dim: int
-    sharded: Sharded | None = None
-
-    def __post_init__(self) -> None:
-        self._parts = [(v, p) for op, s in self.splits.items() for v, p in zip(op.ports, s.parts, strict=True) if p]
-        units = {part.scale for _, part in self._parts} | {split.unit for split in self.splits.values()}
-        self.grain = math.lcm(*(unit.denominator for unit in units))  # a piece's size is a multiple of this
-        self.length = math.ceil(max(part.length(value) / part.scale for value, part in self._parts))
-        self.has_windows = any(split.window for split in self.splits.values())
-        if self.sharded:
-            is_even = self.length % (self.grain * self.sharded.count) == 0 and not self.has_windows
-            self.grain, self.sharded = (
-                (self.grain * self.sharded.count, self.sharded) if is_even else (self.grain, None)
-            )
-
-    def size_up_to(self, most: float) -> int:
-        """A GPU's matrix units want multiples of 8, and pieces that divide the length need no masks."""
-        grain = (
-            math.lcm(self.grain, _ALIGNED) if min(most, self.length / 2) >= 4 * _ALIGNED * self.grain else self.grain
-        )
-        units, steps = math.ceil(self.length / grain), max(int(min(most, self.length) / grain), 1)
-        count = max(math.ceil(units / steps), 2)
-        count = next((n for n in range(count, int(count * 1.3) + 1) if self.length % (n * grain) == 0), count)
-        return math.ceil(units / count) * grain
-
-    @cached_property
-    def width(self) -> float | None:
-        """The longest other side of the image that it tiles, in its own positions."""
-        for op, own in self.splits.items():
-            if op.name == CONV and own.window and (part := own.parts[0]):
-                sides = (dim for dim in op.params["dimension_numbers"].lhs_spec[2:] if dim != part.dim)
-                return max((op.inputs[0].shape[dim] for dim in sides), default=1) / float(part.scale)
-        return None
-
-    @cached_property
-    def description(self) -> str:
-        """In the user's terms, with a gap for the number of pieces."""
-        if self.width is not None:
-            return "the image into {:,} tiles"
-        length = min(part.length(value) for value, part in self._parts)
-        if self.seed.shape.count(length) > 1 and length == max(self.seed.shape) > 255:
-            return f"the pairs of {length:,} positions into {{:,}} parts"
-        is_first = sum(value.bytes * (1 if part.dim == 0 else -1) for value, part in self._parts) > 0
-        return f"{'the batch' if is_first else f'an axis of {length:,}'} into {{:,}} parts"
 
 
 @dataclass(eq=False)
 class _Pass:
     """One loop over a region."""
 
-    region: _Region
+    region: Region
     stage: int
     results: dict[Value, None] = field(default_factory=dict)
     ops: int = 0  # a bit for each operation that it would compute, with nothing kept
@@ -105,7 +47,7 @@ class _Pass:
 def split(program: Program, goal: Goal) -> Iterator[Account]:
     work, least = goal.account(program).work, (math.inf, math.inf)
     for version in _versions(program):
-        for plan in _promising_first(_Plan(version, regions, goal) for regions in _choices(version, goal)):
+        for plan in _promising_first(_Plan(version, regions, goal) for regions in choices(version, goal)):
             # Working out the loops' bodies takes long where there are many, so only a plan that may win gets that far.
             if work * (1 + _LEAST_WORK_A_LOOP * (plan.most_passes - 2)) < goal.work and plan.bound < least:
                 for result in plan.accounts(work * _WORTH_KEEPING):
@@ -135,7 +77,7 @@ def with_grouped_gradients_split(program: Program) -> Program:
         elif op.name == CONV and op.params["batch_group_count"] > 1:
             dim, largest = op.params["dimension_numbers"].lhs_spec[1], max(value.aval.size for value in op.inputs)
             if largest > _LARGEST_GROUPED and op.inputs[0].shape[dim] > 1 and (how := split_of(op, 0, Part(dim))):
-                region = _Region({op: how}, op.inputs[0], 0)
+                region = Region({op: how}, op.inputs[0], 0)
                 size = region.size_up_to(region.length * _LARGEST_GROUPED / largest)
                 run = partial(
                     Loop([op], region.splits, set(), op.outputs).run, size, math.ceil(region.length / size), None
@@ -166,122 +108,8 @@ def _with_its_reversal(conv: Op, reversal: Op | None) -> Op:
     return replace(conv, inputs=[conv.inputs[0], *reversal.inputs], flips=True) if is_a_filter else conv
 
 
-def _choices(program: Program, goal: Goal) -> Iterator[list[_Region]]:
-    """For each dimension of the largest value: all that its axis reaches, and then only what is large."""
-    axes, alive = Axes(program), account(program).temporaries
-    made = [life.value for life in alive if len(life.makers) == 1 and life.value.shape]
-    made += (value for op in program.ops for value in op.outputs if op.role is Role.FUSIBLE or value in program.outputs)
-    values = sorted(dict.fromkeys(made), key=lambda value: -value.bytes)
-    # Where a result is the largest value, what is computed beside it matters.
-    if not values or not (largest := values[0].bytes):
-        return
-    first, seen = (
-        max((life.value for life in alive if life.value in values[:64]), key=lambda v: v.bytes, default=values[0]),
-        [],
-    )
-    whole = {op for op in program.ops if goal.in_a_loop and _stores_a_piece(op, program, axes)}
-    for is_local, dim in itertools.product((False, True), range(len(first.shape))):
-        large = min(first.bytes / 4, goal.peak / 8) if is_local else min(largest / 8, goal.peak / 50)
-        regions = list(_regions(axes, [first, *values], dim, large, is_local, whole)) if first.shape[dim] > 1 else []
-        if regions and (splits := [region.splits for region in regions]) not in seen:
-            seen.append(splits)
-            yield regions
-
-
-def _regions(
-    axes: Axes, values: list[Value], dim: int, large: float, is_local: bool, whole: set[Op]
-) -> Iterator[_Region]:
-    """The first follows that dimension of the first value. The others take the large values that it leaves."""
-    taken: set[Op] = set()
-    tried: set[Value] = set()
-
-    def is_large(op: Op, share: float = 1) -> bool:
-        return any(value.bytes >= large * share for value in op.ports)
-
-    def allowed(op: Op) -> bool:
-        if op in taken or op in whole:
-            return False
-        return not (is_local and (op.name in (CONV, DOT) or op.bodies) and not is_large(op))
-
-    def reach(found: dict[Op, Split]) -> int:
-        return sum(
-            value.bytes for op, own in found.items() for value, part in zip(op.ports, own.parts, strict=True) if part
-        )
-
-    for value in values:
-        if value.bytes < large and value is not values[0]:
-            return
-        if value in tried or any(op in taken for op, _ in axes.touching[value]):
-            continue
-        same = [dim] if value.shape[: dim + 1] == values[0].shape[: dim + 1] else []
-        dims = same or [at for at, size in enumerate(value.shape) if size > 1]
-        spreads = {own: axes.spread([(value, Part(own))], allowed) for own in dims}
-        chosen = max(spreads, key=lambda own: reach(spreads[own]), default=0)
-        reached = spreads.get(chosen, {})
-        tried.update(other for op in reached for other in op.outputs)
-        # A loop's like values, such as each layer's filter, would each take a walk through its body.
-        tried.update(
-            other for op, _ in axes.touching[value] if op.bodies for other in op.ports if other.shape == value.shape
-        )
-        splits = _between_large_ones(axes, reached, partial(is_large, share=1 if is_local else _NOT_TINY))
-        if splits := _without_whole_thresholds(axes, splits):
-            taken.update(splits)
-            region = _Region(splits, value, chosen, _sharding(reached))
-            if region.length > region.grain:
-                yield region
-
-
-def _stores_a_piece(op: Op, body: Program, axes: Axes) -> bool:
-    """As a loop does in what it carries. Run whole, that happens in place. Split, it would need a copy of all of it."""
-    is_last = is_in_place(op, body) and len(axes.touching[op.outputs[0]]) == 1
-    return is_last and op.name == "dynamic_update_slice" and op.inputs[1].bytes * 2 <= op.inputs[0].bytes
-
-
-def _between_large_ones(axes: Axes, reached: dict[Op, Split], is_large: Callable[[Op], bool]) -> dict[Op, Split]:
-    """Small operations before or after all the large ones run whole. In a loop, their sums would add a pass."""
-
-    def beyond(is_later: bool) -> set[Op]:
-        queue = list(filter(is_large, reached))
-        found = set(queue)
-        for op in queue:
-            ports = list(zip(op.ports, reached[op].parts, strict=True))
-            for value, part in ports[len(op.inputs) :] if is_later else ports[: len(op.inputs)]:
-                for other, port in axes.touching[value] if part else ():
-                    if other in reached and other not in found and (port < len(other.inputs)) == is_later:
-                        found.add(other)
-                        queue.append(other)
-        return found
-
-    kept = beyond(True) & beyond(False)
-    return {op: own for op, own in reached.items() if op in kept}
-
-
-def _without_whole_thresholds(axes: Axes, splits: dict[Op, Split]) -> dict[Op, Split]:
-    """One that is needed whole is picked outside the loops, from the stored copy that its comparison then reads too."""
-
-    def flows(op: Op) -> bool:
-        results = zip(op.outputs, splits[op].parts[len(op.inputs) :], strict=True)
-        ports = ((part, *port) for value, part in results for port in axes.touching[value])
-        return all(part and other in splits and splits[other].parts[at] == part for part, other, at in ports)
-
-    while whole := {op for op in splits if op.is_threshold and not flows(op)}:
-        splits = {op: own for op, own in splits.items() if op not in whole}
-    return splits
-
-
-def _sharding(splits: dict[Op, Split]) -> Sharded | None:
-    for op, own in splits.items():
-        for value, part in zip(op.ports, own.parts, strict=True):
-            if part and isinstance(value.sharding, jax.sharding.NamedSharding):
-                names = (*value.sharding.spec, *[None] * len(value.shape))[part.dim]
-                if isinstance(names, str | tuple):
-                    found = Sharded(value.sharding.mesh, (names,) if isinstance(names, str) else names)
-                    return found if found.count > 1 else None
-    return None
-
-
 class _Plan:
-    def __init__(self, program: Program, regions: list[_Region], goal: Goal) -> None:
+    def __init__(self, program: Program, regions: list[Region], goal: Goal) -> None:
         self._program, self._goal = program, goal
         self._region = {op: region for region in regions for op in region.splits}
         self._place = {op: at for at, op in enumerate(program.ops)}
@@ -334,7 +162,7 @@ class _Plan:
                 upstream[op] |= upstream[other]
         first = self._stages(whole, lambda value, stage: stage)
         last = self._last_stages(max(first.values(), default=0) + 1, whole)
-        passes: dict[_Region, dict[int, _Pass]] = defaultdict(dict)
+        passes: dict[Region, dict[int, _Pass]] = defaultdict(dict)
         chosen: dict[Value, _Pass] = {}
 
         def put(value: Value, stage: int) -> int:
@@ -557,15 +385,15 @@ class _Plan:
 
     def _account(self) -> Account:
         outer, empty = self._outline()
-        loops = {item: (op, loop, _Body(loop, self._work, self._stored)) for item, (op, loop) in empty.items()}
-        rooms: dict[_Region, dict[_Body, float]] = defaultdict(dict)
+        loops = {item: (op, loop, Body(loop, self._work, self._stored)) for item, (op, loop) in empty.items()}
+        rooms: dict[Region, dict[Body, float]] = defaultdict(dict)
         for item, (op, _, body) in loops.items():
             level = outer.beside[op]
             rooms[item.region][body] = max(self._goal.peak - level, level * _NO_GAIN * (level >= self._goal.peak))
-        sizes: dict[_Body, tuple[int, bool]] = {}
+        sizes: dict[Body, tuple[int, bool]] = {}
         for region, own in rooms.items():
-            for group in _alike(own) if len(own) > _FEW_PASSES and not region.has_windows else [own]:
-                sizes |= dict.fromkeys(group, self._piece_size(region, group))
+            for group in by_room(own) if len(own) > _FEW_PASSES and not region.has_windows else [own]:
+                sizes |= dict.fromkeys(group, piece_size(self._goal, region, group))
         for item, (op, loop, body) in loops.items():
             region, (size, is_cut_again) = item.region, sizes[body]
             count = math.ceil(region.length / size)
@@ -575,50 +403,11 @@ class _Plan:
             )
             sharded = region.sharded if all(part is None or part.outer == 1 for part in boundary) else None
             op.apply = partial(loop.run, size, count, sharded)
-            work = self._looped_work(region, body, size)
+            work = looped_work(self._goal, region, body, size)
             to_come = work * body.overlap / size * is_cut_again
             scratch = int(min(body.peak(size), rooms[region][body] if is_cut_again else math.inf))
             op.estimate = Estimate(scratch, work + to_come, Change(region.description, count), to_come)
         return self._goal.account(outer.program)
-
-    def _looped_work(self, region: _Region, body: "_Body", size: int) -> float:
-        return math.ceil(region.length / size) * (body.work(size) + _LAUNCH * body.kernels * self._goal.on_gpu)
-
-    def _easy_to_tune(self, region: _Region, bodies: "Collection[_Body]", size: int) -> int:
-        """XLA tries some thirty kernels on each conv. One with no room for its scratch space leaks a result's bytes."""
-
-        def work(size: int) -> float:
-            return sum(self._looped_work(region, body, size) for body in bodies)
-
-        most = work(size) * _WORTH_HALVING
-        while self._goal.on_gpu and size * max(body.conv for body in bodies) > _FILLS_A_GPU:
-            if (half := region.size_up_to(size / 2)) == size or work(half) > most:
-                break
-            size = half
-        return size
-
-    def _piece_size(self, region: _Region, rooms: "dict[_Body, float]") -> tuple[int, bool]:
-        """Also says whether a piece has to be cut again. A thin tile is mostly overlap, and a square one far less."""
-        thin = region.size_up_to(min(body.largest_size(room) for body, room in rooms.items()))
-        thin = self._easy_to_tune(region, rooms, thin)
-        if not (self._goal.two_sides and (width := region.width)):
-            return thin, False
-
-        def is_too_big(side: int) -> bool:
-            return any(body.peak_of_square(side, width) > room for body, room in rooms.items())
-
-        side = region.size_up_to(bisect.bisect(range(region.length), False, key=is_too_big) - 1)
-        squares = sum(body.work(side) / side * (1 + body.overlap / side) for body in rooms)
-        is_better = squares * _WORTH_A_SECOND_SIDE < sum(body.work(thin) / thin for body in rooms)
-        return (side, True) if is_better and not is_too_big(side) else (thin, False)
-
-
-def _alike(rooms: "dict[_Body, float]") -> "list[dict[_Body, float]]":
-    """The passes that have room for far larger pieces, and the others. Each further size would be tuned anew."""
-    sizes = {body: body.largest_size(room) for body, room in rooms.items()}
-    line = max(min(sizes.values()), 1) * _FAR_LARGER
-    groups = ({body: room for body, room in rooms.items() if (sizes[body] < line) == side} for side in (True, False))
-    return list(filter(None, groups))
 
 
 def _stretches(
@@ -637,67 +426,3 @@ def _stretches(
                     uses[at - 1][0],
                 )
             first = at
-
-
-class _Body:
-    """A loop's memory and work, which both rise in a straight line with the size of its pieces."""
-
-    def __init__(self, loop: Loop, work: dict[Op, float], stored: dict[Value, int]) -> None:
-        shares: dict[Value, tuple[float, float]] = {}  # of the whole value: for each position of a piece, and besides
-        self._work, ops = np.zeros(2), []
-        self.conv = 0.0  # the bytes of its largest conv's tensors, for each position
-
-        def share(value: Value, part: Part | None, margin: tuple[Fraction, Fraction]) -> tuple[float, float]:
-            each = float(part.scale) / part.length(value) if part else 0
-            return (each, each * (float(margin[0]) + float(margin[1]))) if part else (0, 1)
-
-        for op in loop.ops:
-            own, margin, inputs = loop.splits[op], loop.margins[op], list(op.inputs)
-            for at, needed in enumerate(operand_margins(op, own, margin)):
-                if own.parts[at] and (op, at) not in loop.flows:
-                    inputs[at] = op.inputs[at].twin()
-                    ops.append(
-                        Op("dynamic_slice", op.equation, [op.inputs[at]], [inputs[at]], op.scope, role=Role.FUSIBLE)
-                    )
-                    shares[inputs[at]] = share(inputs[at], own.parts[at], needed)
-            ports = [share(value, part, margin) for value, part in zip(op.ports, own.parts, strict=True)]
-            shares.update(zip(op.outputs, ports[len(inputs) :], strict=True))
-            if op.name == CONV:
-                self.conv = max(self.conv, sum(v.bytes * each for v, (each, _) in zip(op.ports, ports, strict=True)))
-            for inner in (inner for body in op.bodies for inner in body.every_op()):
-                inside = own.inside[inner].parts[len(inner.inputs) :] if inner in own.inside else ()
-                shares |= {v: share(v, part, margin) for v, part in zip(inner.outputs, inside, strict=False)}
-            self._work += work[op] * np.array(next(pair for pair in reversed(ports) if pair[0]))
-            ops.append(replace(op, inputs=inputs))
-        sums = sum(value.bytes for value in loop.results if loop.makers[value][2])
-        self.overlap = float(self._work[1] / max(self._work[0], 1))  # in positions, as far as it costs time
-        self._results = sum(value.bytes * shares[value][0] for value in loop.results)  # for each position
-        self._work[1] += 2 * FLOPS_A_BYTE * sums
-        self.kernels = sum(value in stored for op in loop.ops for value in op.outputs)
-        # Each result is used up as soon as it is made.
-        readers = {
-            loop.makers[v][0].outputs[0]: [w for w in loop.makers[v][0].outputs if w in loop.results]
-            for v in loop.results
-        }
-        body = []
-        for op in ops:
-            body.append(op)
-            if used := readers.get(op.outputs[0]):
-                body.append(Op("write", op.equation, used, [], op.scope))
-        whole = account(Program([], body, []))
-        self._slope = whole.curve(lambda value: value.bytes * shares.get(value, (0, 0))[0])
-        self._base = whole.curve(lambda value: value.bytes * shares.get(value, (0, value.constant is None))[1])
-
-    def largest_size(self, room: float) -> float:
-        return float(((room - self._base) / np.maximum(self._slope, 1e-9))[self._slope > 1e-9].min(initial=math.inf))
-
-    def peak(self, size: int) -> int:
-        return int((self._base + self._slope * size).max())
-
-    def peak_of_square(self, side: int, width: float) -> float:
-        """Of a tile that is cut as finely across that width. Its results are then put together before they leave."""
-        positions = side + self.peak(0) / max(self.peak(1) - self.peak(0), 1)
-        return self.peak(side) * min(positions / width, 1) + self._results * side
-
-    def work(self, size: int) -> float:
-        return float(self._work @ (size, 1))
