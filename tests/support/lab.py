@@ -136,6 +136,11 @@ class Notebook:
         kernel = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"
         self.page.wait_for_function(f"{kernel}?.status === 'idle'", timeout=90_000)
 
+    def wait_for_its_cells(self):
+        """A subshell's answer makes the kernel look idle while a cell still runs."""
+        expect(self.page.locator(".jp-InputPrompt", has_text="*")).to_have_count(0)
+        self.wait_until_idle()
+
     def command(self, name, **args):
         self.page.evaluate("([name, args]) => jupyterapp.commands.execute(name, args).then(() => {})", [name, args])
 
