@@ -62,10 +62,9 @@ def measure(name, mode, limit, profile):
     import jax
     import numpy as np
     from models import CASES, OVER_A_BATCH
+    from support.programs import call_of
 
     import convmagic
-    from convmagic.steps.call import Call
-    from convmagic.steps.hooks import Lowering
     from convmagic.steps.search import as_written, search
 
     def note(stage):
@@ -90,13 +89,7 @@ def measure(name, mode, limit, profile):
         return jax.block_until_ready(drawing(size)())
 
     def call(size):
-        jaxpr = jax.make_jaxpr(function)(params, case.data(size))
-        return Call(
-            jaxpr,
-            Lowering.of(jaxpr.in_avals, {"name": name, "donated_invars": ()}, None)._replace(
-                shardings=(None,) * len(jaxpr.in_avals)
-            ),
-        )
+        return call_of(function, params, case.data(size))
 
     def rounded(size):
         return max(round(size / case.step), 1) * case.step

@@ -49,8 +49,8 @@ class Need:
         """A kernel that is tried without room leaks memory, and a gradient's pieces have none to spare."""
         return replace(self, tuning_copies=_TUNING_COPIES + any(op.backward for op in self.account.program.every_op()))
 
-    def beside(self, larger: "Need") -> "Need":
-        """XLA exceeds the account of smaller pieces by no more than it did that of larger ones."""
+    def judged_by(self, larger: "Need") -> "Need":
+        """Takes XLA to exceed the account of smaller pieces by no more than it did that of larger ones."""
         own, other = (need.account.peak - need.account.fixed() for need in (self, larger))
         return replace(self, scale=1 + max(larger.scale - 1, 0) * other / max(own, 1), extra=larger.extra)
 

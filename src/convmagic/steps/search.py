@@ -71,9 +71,9 @@ def search(call: Call, plain: Version, budget: int, asks_xla: bool) -> Version:
         kinds, own = tuple(change.words for change in version.changes), version.need
         # For a GPU, asking takes nearly as long as the real compilation.
         is_smaller = own.on_gpu and kinds in asked and own.account.peak < asked[kinds].account.peak
-        if is_smaller and (bound := own.beside(asked[kinds])).total() <= budget:
+        if is_smaller and (bound := own.judged_by(asked[kinds])).total() <= budget:
             return replace(version, need=bound)
-        plan = attempt(lambda: call.ask_xla(version.need.account.program, version.need.on_gpu).result())
+        plan = attempt(lambda: call.ask_xla(own.account.program, own.on_gpu).result())
         if plan:
             own = asked[kinds] = own.confirmed(plan)
         return replace(version, need=own)

@@ -2,7 +2,7 @@
 
 Piece `n` owns `size` positions from `n * size`, each value at its own scale. A value is computed over that range and a
 margin, which is what later windows read. Positions past the end repeat those of the piece before, so that they too
-hold whole examples, and are masked wherever they could count.
+hold whole examples. They are masked wherever they could count, or sooner where zeros can do no harm.
 """
 
 import math

@@ -22,7 +22,6 @@ _NOT_TINY = 0.1  # of a large value. A deep net has so many values of that size 
 class Region:
     splits: dict[Op, Split]
     seed: Value
-    dim: int
     sharded: Sharded | None = None
 
     def __post_init__(self) -> None:
@@ -128,7 +127,7 @@ def _regions(
         splits = _between_large_ones(axes, reached, partial(is_large, share=1 if is_local else _NOT_TINY))
         if splits := _without_whole_thresholds(axes, splits):
             taken.update(splits)
-            region = Region(splits, value, chosen, _sharding(reached))
+            region = Region(splits, value, _sharding(reached))
             if region.length > region.grain:
                 yield region
 

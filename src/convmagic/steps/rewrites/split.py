@@ -77,7 +77,7 @@ def with_grouped_gradients_split(program: Program) -> Program:
         elif op.name == CONV and op.params["batch_group_count"] > 1:
             dim, largest = op.params["dimension_numbers"].lhs_spec[1], max(value.aval.size for value in op.inputs)
             if largest > _LARGEST_GROUPED and op.inputs[0].shape[dim] > 1 and (how := split_of(op, 0, Part(dim))):
-                region = Region({op: how}, op.inputs[0], 0)
+                region = Region({op: how}, op.inputs[0])
                 size = region.size_up_to(region.length * _LARGEST_GROUPED / largest)
                 run = partial(
                     Loop([op], region.splits, set(), op.outputs).run, size, math.ceil(region.length / size), None
@@ -326,11 +326,12 @@ class _Plan:
         for at, node in enumerate(nodes):
             if node is None or at not in dominator:
                 continue
-            flowing = (
-                [v for n in self._flows[node] if (v := node.inputs[n]) not in read] if isinstance(node, Op) else []
-            )
-            readers.update(flowing)
-            for source in flowing if isinstance(node, Op) else [self._maker[node]]:
+            sources: list[Op] | list[Value]
+            if isinstance(node, Op):
+                readers.update(sources := [v for n in self._flows[node] if (v := node.inputs[n]) not in read])
+            else:
+                sources = [self._maker[node]]
+            for source in sources:
                 a, b = at, dominator.get(place[source], at)
                 while a != b:
                     a, b = (dominator[a], b) if a > b else (a, dominator[b])
