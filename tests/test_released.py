@@ -81,7 +81,7 @@ def test_no_fix_id_is_gone_and_the_docs_list_them_all():
 def test_each_cause_has_its_section_in_the_docs():
     sections = re.findall(r"(?m)^## (.*)", (RELEASED.parents[1] / "docs/causes.md").read_text())
     files = Path(convmagic.__file__).parent.glob("diagnosis/causes/[a-z]*.py")
-    causes = {re.search(r'CAUSE = "(.*)"', file.read_text())[1] for file in files}
+    causes = {cause for file in files for cause in re.findall(r'CAUSE = "(.*)"', file.read_text())}
     assert "headroom" in causes and causes - set(sections) == set()
 
 

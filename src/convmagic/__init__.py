@@ -15,11 +15,12 @@ __version__ = "0.1.0"
 
 def explain(text: str) -> "Report":
     """Diagnoses a log. It may come from anywhere, so this machine's readings play no part."""
-    from convmagic.watching.saved_logs import explain_pieces
+    from convmagic.diagnosis import diagnose
+    from convmagic.logs.reader import read_saved_log
 
     if not isinstance(text, str):
         raise TypeError(f"explain() takes a log's text, not {type(text).__name__}")
-    return explain_pieces([text])
+    return diagnose(*read_saved_log([text]))
 
 
 def check() -> "Report":
@@ -49,11 +50,11 @@ def fit(step: "Callable[..., Any] | None" = None, memory: int | str | None = Non
 
 def plan(step: "Callable[..., Any]", /, *args: Any, **kwargs: Any) -> "Report":
     """Checks `step(*args, **kwargs)` without running it, as `%convcheck` does."""
-    from convmagic.watching import checks
+    from convmagic.watching import call_plans
 
     if not callable(step):
         raise TypeError(f"plan() takes a step function and its arguments, not {type(step).__name__}")
-    return checks.plan(step, args, kwargs)
+    return call_plans.of_function(step, args, kwargs)
 
 
 def last_report() -> "Report | None":

@@ -51,17 +51,18 @@ def main() -> int:
 
 
 def _report(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
+    from convmagic.diagnosis import diagnose
     from convmagic.logs import files
+    from convmagic.logs.reader import read_saved_log
     from convmagic.views.text import report_text
-    from convmagic.watching.saved_logs import explain_pieces
 
     try:
         if options.command == "check":
             report = convmagic.check()
         elif options.file == "-":
-            report = explain_pieces(files.read_stream(sys.stdin.buffer, "standard input"))
+            report = diagnose(*read_saved_log(files.read_stream(sys.stdin.buffer, "standard input")))
         else:
-            report = explain_pieces(files.read_file(options.file))
+            report = diagnose(*read_saved_log(files.read_file(options.file)))
     except files.LogError as error:
         parser.exit(2, f"convmagic: {error}\n")
     except KeyboardInterrupt:

@@ -13,7 +13,7 @@ _ticking = False
 
 
 def _sampler():
-    return get_ipython()._convmagic._sampler
+    return get_ipython()._convmagic.sampler
 
 
 def stop_clock():

@@ -8,7 +8,7 @@ import pytest
 import convmagic
 from convmagic.diagnosis import diagnose
 from convmagic.logs.reader import read_log
-from convmagic.model.meanings import Fault
+from convmagic.model.messages import Fault
 from convmagic.views.text import report_text
 
 TORCH_FULL = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 3.00 GiB."

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import recorded
 
-from convmagic.logs.convs import hlo, matching, op_names, stablehlo
+from convmagic.logs.convs import hlo, matching, naming, stablehlo
 
 LAYOUTS = {
     ("NHWC", "HWIO", "NHWC"): "b01f_01io->b01f",
@@ -134,4 +134,4 @@ def test_a_line_that_fits_two_different_convs_leaves_both_as_candidates():
     ],
 )
 def test_layer_names(op_name, layer):
-    assert op_names.layer(op_name) == layer
+    assert naming.layer(op_name) == layer

@@ -18,11 +18,12 @@ import pytest
 from support import recorded
 
 import convmagic
+from convmagic.diagnosis import diagnose
 from convmagic.logs import cleaning, files
 from convmagic.logs.convs import stablehlo
+from convmagic.logs.reader import read_saved_log
 from convmagic.views import markdown
 from convmagic.watching.bug_report import bug_report
-from convmagic.watching.saved_logs import explain_pieces
 
 XLA = "E0102 03:04:05.000000      77 some_file.cc:10] "
 CONV = (
@@ -188,7 +189,7 @@ def test_each_kind_of_message(text, expected):
 @pytest.mark.parametrize("form", FORMS)
 def test_a_log_reads_the_same_however_it_arrives(form):
     for text in LOGS:
-        report = explain_pieces(files.read_stream(io.BytesIO(FORMS[form](text)), "log"))
+        report = diagnose(*read_saved_log(files.read_stream(io.BytesIO(FORMS[form](text)), "log")))
         assert answer(report) == answer(convmagic.explain(text)), text[:200]
 
 
@@ -296,7 +297,7 @@ def test_a_failure_deep_in_a_huge_line_is_found_in_bounded_memory():
     def peak(megabytes):
         tracemalloc.start()
         try:
-            assert explain_pieces(pieces(megabytes)).cause == "out-of-memory"
+            assert diagnose(*read_saved_log(pieces(megabytes))).cause == "out-of-memory"
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()

@@ -15,7 +15,7 @@ from support.histories import GIB, LIMIT, TOTAL, as_they_grow, made
 from convmagic.model.history import MOST_SAMPLES, History, Leak, Sample
 from convmagic.model.stored import from_json
 from convmagic.views.history import history_plot, leak_html, leak_text
-from convmagic.watching.leaks import find_climb, growing_variable, ripeness
+from convmagic.watching.leaks import find_climb, growing_variable, leak_score
 
 few = settings(max_examples=25)
 seeds, bases, steps = st.integers(0, 10**6), st.floats(0, 0.7), st.floats(0, 0.2)
@@ -24,7 +24,7 @@ seeds, bases, steps = st.integers(0, 10**6), st.floats(0, 0.7), st.floats(0, 0.2
 def first_leak(histories):
     """(the history, its climb) when the warning is due."""
     climbs = ((history, find_climb(history)) for history in histories)
-    return next(((history, climb) for history, climb in climbs if climb and ripeness(climb) >= 1), None)
+    return next(((history, climb) for history, climb in climbs if climb and leak_score(climb) >= 1), None)
 
 
 @few

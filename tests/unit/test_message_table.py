@@ -2,7 +2,6 @@
 
 import io
 import json
-import pkgutil
 import re
 
 import pytest
@@ -12,7 +11,7 @@ from convmagic.diagnosis import causes
 from convmagic.logs import files
 from convmagic.logs.reader import read_log
 from convmagic.model.evidence import Evidence, LogMessage
-from convmagic.model.messages import Figure, Meaning
+from convmagic.model.messages import Detail, Meaning
 from convmagic.model.stored import from_json, to_json
 from convmagic.probes.exceptions import find_failure
 
@@ -30,8 +29,8 @@ def test_every_row_is_found_by_its_own_text_and_is_there_once():
 
 
 def test_no_two_causes_share_a_rank():
-    names = [file.name for file in pkgutil.iter_modules(causes.__path__)]
-    assert len({pkgutil.resolve_name(f"{causes.__name__}.{name}:RANK") for name in names}) == len(names) > 1
+    convmagic.explain("")
+    assert len({(stage, rank) for stage, rank, _ in causes.RULES}) == len(causes.RULES) > 1
 
 
 @pytest.mark.parametrize("data", [b"\x93NUMPY" + bytes(500), bytes(100)])
@@ -91,7 +90,7 @@ def test_an_error_that_does_not_begin_as_a_row_is_ours_if_the_framework_raised_i
 def test_a_workspaces_limit_is_not_the_pools():
     assert (
         read_log("mxnet: Failed to find any forward convolution algorithm with workspace size of 8 bytes").reading(
-            Figure.LIMIT
+            Detail.LIMIT
         )
         is None
     )
@@ -99,7 +98,7 @@ def test_a_workspaces_limit_is_not_the_pools():
 
 @pytest.mark.parametrize("before", ["free; ", "in use. "])
 def test_pytorchs_limit_is_read_in_both_of_its_forms(before):
-    assert read_log(f"1 GiB {before}4.00 GiB allowed; Of the").reading(Figure.LIMIT) == 4 * 2**30
+    assert read_log(f"1 GiB {before}4.00 GiB allowed; Of the").reading(Detail.LIMIT) == 4 * 2**30
 
 
 def test_a_missing_link_to_the_driver_is_not_put_down_to_cudnn():

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import convmagic
-from convmagic.model.meanings import Meaning
+from convmagic.model.messages import Meaning
 
 LIBDEVICE = "Can't find libdevice directory /opt/nvvm. This may result in compilation or runtime failures."
 OVERSIZED = "Can't reduce memory use below 9GiB by rematerialization; only reduced to 20.00GiB"

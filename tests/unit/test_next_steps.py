@@ -12,7 +12,7 @@ from convmagic.diagnosis import diagnose
 from convmagic.logs import cleaning, tracebacks
 from convmagic.logs.reader import read_log
 from convmagic.model.evidence import Evidence, Holder, HostMemory, Install
-from convmagic.model.meanings import Fault
+from convmagic.model.messages import Fault
 from convmagic.model.units import GIB
 
 NO_DNN = "jaxlib.xla_extension.XlaRuntimeError: FAILED_PRECONDITION: DNN library initialization failed."

@@ -1,4 +1,4 @@
-"""Fits a log's advice to whoever it is from: a user of another's program, of Windows, or of an unnamed framework."""
+"""Adapts advice to a reader who is in no notebook: one at a shell, on Windows, or running another's program."""
 
 import re
 from dataclasses import replace
@@ -6,12 +6,13 @@ from dataclasses import replace
 from convmagic.diagnosis import builds
 from convmagic.model import settings
 from convmagic.model.evidence import Evidence
-from convmagic.model.fix import Fix, SetVariables, ShowCommand
-from convmagic.model.meanings import Meaning
-from convmagic.model.messages import Application, Circumstance, Missing
+from convmagic.model.fix import Fix, FreeMemory, Launch, PlanCall, SetVariables, ShowCode, ShowCommand, Start
+from convmagic.model.messages import Application, Circumstance, Meaning, Missing
 from convmagic.model.report import Finding
+from convmagic.model.units import GIB, size
 
 _OF_SIZE = ("out-of-memory", "pool-too-small", "fragmentation")
+_OF_MEMORY = ("out-of-memory", "gpu-contention", "headroom", "pool-too-small")
 _LARGER_GPU = "If that is not enough, the GPU is too small for this model."
 _SMALLER_JOB: dict[Meaning, tuple[str, str]] = {
     Application.COMFYUI: (
@@ -71,7 +72,7 @@ _PAGE_FILE = "Close other programs, or enlarge the page file: Advanced system se
 _ONLY_ON_LINUX = re.compile(r"LD_LIBRARY_PATH|\b(?:ldconfig|sudo|grep|dmesg|convmagic run|expandable_segments)\b")
 
 
-def adapted(finding: Finding, evidence: Evidence) -> Finding:
+def for_log(finding: Finding, evidence: Evidence) -> Finding:
     if application := next((meaning for meaning in Application if evidence.message(meaning)), None):
         finding = _in_application(finding, evidence, application)
     if finding.cause in _OF_SIZE and evidence.message(Circumstance.DECODING) and evidence.framework == "torch":
@@ -92,7 +93,7 @@ def _has_just_failed(fix: Fix, evidence: Evidence) -> bool:
 
 
 def _in_application(finding: Finding, evidence: Evidence, application: Meaning) -> Finding:
-    """Its user cannot edit a layer, and it chooses its own pool."""
+    """Advice for an application such as ComfyUI, whose user cannot edit a layer or choose the pool."""
     if finding.cause == "shape-mismatch":
         return replace(finding, fixes=(_OTHER_WEIGHTS,))
     title, change = _SMALLER_JOB[application]
@@ -149,8 +150,40 @@ def _on_windows(finding: Finding, evidence: Evidence) -> Finding:
 
 
 def _windows_build(evidence: Evidence) -> Fix | None:
-    """NVIDIA's pip packages do not serve there."""
+    """How to get a GPU build on Windows, where NVIDIA's pip packages do not work."""
     if why := _IN_WSL.get(evidence.framework):
         change = f"{why} Install Linux with this, and the framework's Linux build inside it:"
         return Fix("use-wsl", "Run it in WSL 2, Windows's own Linux", change, action=ShowCommand("wsl --install"))
     return builds.CUDA_TORCH if evidence.framework == "torch" else None
+
+
+def for_program(finding: Finding, evidence: Evidence, launch: Launch) -> Finding:
+    """Turns fixes that a notebook would carry out into the lines that a program's user types next."""
+    fixes = [fix for fix in finding.fixes if not isinstance(fix.action, FreeMemory) and fix.id != "delete-arrays"]
+    fixes = [_as_a_line(fix, evidence, launch) for fix in fixes if launch.can_check or fix.id != "plan"]
+    if (launch.kernel_holds or 0) > GIB and finding.cause in _OF_MEMORY and finding.topic == "memory":
+        change = f"It holds {size(launch.kernel_holds)} of the GPU, which a command that it starts cannot use."
+        title = "Restart the kernel, and run the command before any cell uses the GPU"
+        fixes.insert(0, Fix("free-kernel", title, change, "Variables are lost."))
+    return replace(finding, fixes=tuple(fixes))
+
+
+def _as_a_line(fix: Fix, evidence: Evidence, launch: Launch) -> Fix:
+    fitting = [option for option in launch.options if option != "--no-fit"]
+    if isinstance(fix.action, SetVariables):
+        start = Start.NEXT_COMMAND if launch.in_notebook else Start.ELSEWHERE
+        own = [name for name in fix.env if evidence.env.get(name) not in (None, launch.env.get(name))]
+        warnings = [f"The program sets {name} itself, which may override this. Change it there." for name in own]
+        action = replace(fix.action, start=start, line=launch.line(fix.env, launch.options))
+        return replace(fix, action=action, warnings=tuple(warnings))
+    if fix.id == "recompute":
+        return replace(fix, action=ShowCommand(launch.line({}, fitting)))
+    if fix.id == "run-check" or fix.lines == "convmagic check":
+        return replace(fix, action=ShowCommand(f"{'!' * launch.in_notebook}{launch.command} check"))
+    is_rough = fix.id == "shrink" and evidence.origin != "check" and isinstance(fix.action, ShowCode)
+    is_unplanned = is_rough and evidence.framework == "jax" and not evidence.step
+    if launch.can_check and (isinstance(fix.action, PlanCall) or is_unplanned):
+        change = "This stops the program at its first large call, and finds the largest batch."
+        change = f"{fix.change} {change}" if is_rough else change
+        return replace(fix, change=change, action=ShowCommand(launch.line({}, ["--check"])))
+    return replace(fix, action=None) if is_rough else fix

@@ -83,7 +83,7 @@ def driver_too_old(evidence: Evidence, cuda: int) -> bool:
 
 
 def torch_lacks_gpu(evidence: Evidence) -> Gpu | None:
-    """One that the PyTorch which pip installed has no code for."""
+    """A GPU that the installed PyTorch has no code for."""
     install = evidence.install or Install()
     cudnn = release(install.torch_cudnn_pin)
     if install.torch_cuda == 13:
@@ -133,7 +133,7 @@ def _plugin_parts(cuda: int) -> tuple[str, str]:
 
 
 def _pip(removed: list[str], wanted: list[str]) -> str:
-    """Without -y pip waits for an answer, which a notebook cannot give."""
+    """The command line. Without -y pip would wait for an answer, which a notebook cannot give."""
     lines = [f"pip uninstall -y {' '.join(removed)}"] * bool(removed)
     return " && ".join(lines + ["pip install " + " ".join(f'"{each}"' for each in wanted)] * bool(wanted))
 
@@ -148,7 +148,7 @@ def _other_plugin(evidence: Evidence) -> list[str]:
 
 
 def _torch(evidence: Evidence, install: Install, moves: bool) -> _Torch | None:
-    """The one to have, if pip has brought its CUDA. It stays as it is wherever it can."""
+    """The PyTorch to install, if pip has brought its CUDA. It keeps its version wherever it can."""
     version = install.packages.get("torch", "").partition("+")[0]
     if not (install.torch_cudnn_pin and re.fullmatch(r"[\d.]+", version)):
         return None
@@ -159,7 +159,7 @@ def _torch(evidence: Evidence, install: Install, moves: bool) -> _Torch | None:
 
 
 def _jax(evidence: Evidence, torch: _Torch | None) -> tuple[str, str]:
-    """Its requirement, and what becomes of it. pip keeps a version that is not named."""
+    """The requirement for JAX, and a sentence on what becomes of it. pip keeps a version that is not named."""
     named, cuda = evidence.message(Circumstance.JAX_VERSION), best_cuda(evidence)
     had = evidence.install.packages.get("jax", "") if evidence.install else named.values["version"] if named else ""
     name = f"jax[cuda{cuda}]"
@@ -184,7 +184,7 @@ def _cudnn(cuda: int, built: str) -> str:
 
 
 def one_line(evidence: Evidence, fix_id: str, title: str, cudnn: str | None = None, moves_torch: bool = False) -> Fix:
-    """For this GPU, driver and Python, with one CUDA for every framework. `cudnn` is the least to have."""
+    """The pip line for this GPU, driver and Python, with one CUDA for all. `cudnn` is the oldest allowed."""
     install, cuda = evidence.install or Install(), best_cuda(evidence)
     torch = _torch(evidence, install, moves_torch)
     jax, says = _jax(evidence, torch)
@@ -245,7 +245,7 @@ CUDA_TORCH = Fix(
 
 
 def compare_versions(evidence: Evidence) -> Fix:
-    """A log seldom says which versions are there."""
+    """A step that shows the installed versions, which a log seldom names."""
     framework = traits(evidence)
     if evidence.install and evidence.is_named:
         return reinstall(evidence)

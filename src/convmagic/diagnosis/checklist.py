@@ -5,13 +5,12 @@ from collections.abc import Sequence
 from convmagic.diagnosis import forecast
 from convmagic.model import settings
 from convmagic.model.evidence import Evidence, Install
-from convmagic.model.meanings import Fault, Meaning
-from convmagic.model.messages import Circumstance, Figure, Harmless
+from convmagic.model.messages import Circumstance, Detail, Fault, Harmless, Meaning
 from convmagic.model.report import Check, Finding
 from convmagic.model.units import size
 
 _REMARKS: dict[Meaning, str] = {
-    Figure.PROGRAM: "XLA warned that a program might not fit, and the job went on.",
+    Detail.PROGRAM: "XLA warned that a program might not fit, and the job went on.",
     Harmless.REGISTERED_TWICE: "The lines about registering twice are harmless: two libraries bring the same plugin.",
     Harmless.TENSORRT: "The line about TensorRT is harmless, unless you use TensorRT.",
     Harmless.OTHER_BACKEND: "The lines about a TPU or ROCm backend are harmless: JAX tries each kind of device.",
@@ -70,7 +69,7 @@ def _nothing_found(evidence: Evidence) -> str:
 
 
 def _watched(evidence: Evidence) -> str:
-    """It heads readings that go on changing, so it holds none of them."""
+    """The heading of --watch. It quotes no reading, since those go on changing."""
     if not evidence.gpus:
         return "No NVIDIA GPU is visible here, so there is no GPU memory to watch."
     if evidence.history is None:

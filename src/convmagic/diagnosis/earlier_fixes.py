@@ -50,6 +50,6 @@ def overwrite_warnings(env: Mapping[str, str | None], assignments: Iterable[Assi
 
 
 def _is_in_force(fix: Fix, evidence: Evidence) -> bool:
-    """Whole values are offered all the same, since they may have been set too late."""
+    """Whether the fix would change nothing. Corrected settings never count: they may have been set too late."""
     merges = isinstance(fix.action, SetVariables) and not fix.action.whole
     return merges and evidence.here and all(evidence.env.get(name) == value for name, value in fix.env.items())

@@ -6,9 +6,8 @@ from convmagic.diagnosis.frameworks import EMPTY_CACHE, traits
 from convmagic.diagnosis.shortage import JaxShortage
 from convmagic.model import settings
 from convmagic.model.evidence import Evidence, Holder, Process
-from convmagic.model.fix import Env, FitCalls, Fix, FreeMemory, PlanCall, SetVariables, ShowCode, ShowCommand
+from convmagic.model.fix import Env, FitCalls, Fix, FreeMemory, PlanCall, SetVariables, ShowCode, ShowCommand, quoted
 from convmagic.model.gpu_memory import LEAST_ROOM, GpuMemory, allocator_for, gpu_memory, once_started
-from convmagic.model.launch import quoted
 from convmagic.model.plan import Option
 from convmagic.model.units import size
 
@@ -24,7 +23,7 @@ HIDE_GPU = Fix(
 
 
 def fraction_setting(evidence: Evidence, value: str) -> Env:
-    """Keeps to the way that the user set it: their own line would otherwise override it, or make it two."""
+    """Sets the pool's share in the way that the user does. Their line would otherwise override it, or clash."""
     old, new = settings.FRACTIONS
     if allocator_for(evidence.env, evidence.jax_version).set_by_flag:
         return {settings.XLA_FLAGS: f"{settings.FRACTION_POLICY}={value}"}
@@ -32,7 +31,7 @@ def fraction_setting(evidence: Evidence, value: str) -> Env:
 
 
 def larger_pool(memory: JaxShortage, caveat: str = "") -> list[Fix]:
-    """As large as the GPU allows, since the job may need more than it had asked for when it failed."""
+    """A pool as large as the GPU allows, since the job may need more than it had asked for when it failed."""
     least = memory.stop + memory.past_stop
     fraction = memory.fraction(memory.comfortable_pool, least) or memory.fraction(memory.largest_pool, least)
     if fraction is None or memory.cap is None:
@@ -139,7 +138,7 @@ def stop(others: tuple[Process, ...], shortfall: int, then: str) -> Fix:
 
 
 def who_holds(memory: GpuMemory) -> str:
-    """The start of a sentence about the other processes."""
+    """Words such as "Another process holds 3 GiB", to begin a sentence with."""
     top = next(iter(memory.gpu.others), None)
     if not (top and top.used and top.used > memory.others * 0.8):
         return f"Other processes hold {size(memory.others)}"
@@ -279,7 +278,7 @@ def _priced(option: Option, evidence: Evidence) -> Fix:
 
 
 def _smaller_batch(evidence: Evidence, need: int | None, available: int | None) -> Fix:
-    """A rough size, from the failure alone."""
+    """Suggests a rough batch size, from the failure alone."""
     title, cost = "Use a smaller batch or smaller inputs", "More steps for the same data."
     exact = evidence.call and f"# Finds the largest size that fits, without running it:\n%convcheck {evidence.call}"
     if not need or available is None or not 0 < available < need:
@@ -318,7 +317,7 @@ def expandable_segments(evidence: Evidence) -> Fix:
 
 
 def outlook(evidence: Evidence) -> str:
-    """The end of a sentence that says that the job is too big."""
+    """The sentence that follows "the job is too big": whether convmagic can make it fit."""
     if evidence.plan and evidence.plan.options:
         return " convmagic can make it fit." * any(o.id == "recompute" and o.fits for o in evidence.plan.options)
     return (

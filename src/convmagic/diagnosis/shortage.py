@@ -8,8 +8,8 @@ from convmagic.model.evidence import Evidence, Holder, LogMessage, Shortage
 from convmagic.model.gpu_memory import CONTEXT, LEAST_ROOM, GpuMemory, gpu_memory
 from convmagic.model.messages import (
     BackendFailed,
+    Detail,
     DriverFull,
-    Figure,
     GpuError,
     LibraryFailed,
     NoAlgorithm,
@@ -25,13 +25,13 @@ _FULL = 0.95
 
 
 def free_memory(evidence: Evidence) -> int | None:
-    """The log's own reading is closer to the failure than ours."""
-    logged = evidence.reading(Figure.FREE)
+    """The GPU's free memory. The log's figure comes first, since it is closer to the failure than ours."""
+    logged = evidence.reading(Detail.FREE)
     return evidence.gpu.free if logged is None and evidence.gpu else logged
 
 
 def where_short(evidence: Evidence) -> Shortage | None:
-    """By the messages alone, or as a check foresees it."""
+    """Where JAX ran out of GPU memory, judged by the messages alone or as a check foresees it."""
     if evidence.on_host or evidence.framework != "jax":
         return None
     if evidence.foreseen:
@@ -71,7 +71,7 @@ class JaxShortage(GpuMemory):
         resident = max(self.in_use, min(self.evidence.program_arguments or 0, self.peak))
         needs = [
             resident + max(self.request, self.evidence.program_bytes or 0),
-            self.evidence.reading(Figure.PROGRAM) or 0,
+            self.evidence.reading(Detail.PROGRAM) or 0,
         ]
         if len(self.evidence.gpus_in_use) < 2:  # sharded convs have their global shapes
             needs += [conv.bytes for conv in self.evidence.convs if conv.failed]
@@ -85,7 +85,7 @@ class JaxShortage(GpuMemory):
 
     @property
     def need(self) -> int:
-        """The failure frees arrays. If what is left does not explain it, the pool's peak does."""
+        """What the job needed. The failure frees arrays, so where the rest would fit, the pool's peak counts."""
         if self.shortage.foreseen or self.is_full or self._needs_one_region(self.in_use):
             return self.least_need
         return max(self.least_need, self.peak + self.request)
@@ -96,7 +96,7 @@ class JaxShortage(GpuMemory):
 
     @property
     def outgrows_regions(self) -> bool:
-        """A growing pool has room for the request only in its regions and a new one together."""
+        """Whether the request fits neither a region that a growing pool has, nor a new one that it could add."""
         return self._needs_one_region(self.in_use if self.shortage.foreseen else self.peak)
 
     def _needs_one_region(self, held: int) -> bool:
@@ -124,7 +124,7 @@ class JaxShortage(GpuMemory):
         return f"It may not fit: with room for scratch space the call needs about {need}, and {available} is available."
 
     def need_against(self, room: int) -> tuple[str, str]:
-        """Both in words. A forecast's need includes an estimate of cuDNN's scratch space."""
+        """The need and the room in words. A forecast says "about", since it estimates cuDNN's scratch space."""
         need, other = sizes_apart(self.need, room)
         return f"{'about' if self.shortage.foreseen else 'at least'} {need}", other
 
@@ -220,7 +220,7 @@ class OtherShortage(GpuMemory):
 
     @property
     def is_measured(self) -> bool:
-        """A container hides which process is ours, and so how much the framework took."""
+        """Whether the readings say how much the framework took. A container hides which process is ours."""
         known = self.in_use is not None or self.foreign > (self.usable or 0) / 2
         return bool(self.evidence.gpu and self.free is not None and known)
 
@@ -246,7 +246,7 @@ def other_shortage(evidence: Evidence) -> OtherShortage | None:
     if evidence.framework == "jax" or evidence.message(GpuError.BUSY) or (evidence.broken_setup and not full):
         return None
     memory = gpu_memory(evidence, evidence.gpu)
-    free, total = evidence.reading(Figure.FREE_AT_START), evidence.reading(Figure.TOTAL)
+    free, total = evidence.reading(Detail.FREE_AT_START), evidence.reading(Detail.TOTAL)
     half_taken = free is not None and total is not None and free <= total / 2
     outside = evidence.message(DriverFull) or evidence.message(LibraryFailed, NoAlgorithm, PoolRefused)
     where: Literal["start", "workspace", "pool", "outside"]

@@ -1,29 +1,30 @@
-"""Decides which messages count, before any cause reads them, and which cause a vague one leans to."""
+"""Decides which messages count, before any cause reads them."""
 
 import re
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
 from convmagic.model.evidence import Evidence, LogMessage
-from convmagic.model.meanings import Caution, Fault, Meaning, SetupFault
 from convmagic.model.messages import (
     BackendFailed,
     BadSetting,
+    Caution,
     Circumstance,
     CpuFallback,
+    Detail,
     DriverFull,
-    Figure,
+    Fault,
     GpuError,
     Harmless,
     HostFull,
     LibraryFailed,
     Missing,
-    Neighbour,
     NoAlgorithm,
+    OutOfScope,
     PinnedHostFull,
     PoolFull,
     PoolRefused,
+    SetupFault,
     Unsupported,
     VersionMismatch,
     WrongGpu,
@@ -31,15 +32,21 @@ from convmagic.model.messages import (
 from convmagic.model.units import GIB
 
 _VAGUE = (LibraryFailed, NoAlgorithm, Unsupported.ANY, Unsupported.PARAMETERS, GpuError.AUTOTUNER)
-_NOT_NVIDIA = (Neighbour.ROCM, Neighbour.ROCM_MEMORY, Neighbour.TPU_MEMORY, Neighbour.TPU_BUSY, Neighbour.TPU_START)
+_NOT_NVIDIA = (
+    OutOfScope.ROCM,
+    OutOfScope.ROCM_MEMORY,
+    OutOfScope.TPU_MEMORY,
+    OutOfScope.TPU_BUSY,
+    OutOfScope.TPU_START,
+)
 _FATAL = ("exception", "crash")
 _SURVIVABLE = ("exception", "complaint", "fallback")
 # A job that goes on after one of these is on the CPU, or has lost a process.
-_LASTING = (SetupFault, CpuFallback, BackendFailed, HostFull.KILLED, HostFull.MAYBE_KILLED, Neighbour)
+_LASTING = (SetupFault, CpuFallback, BackendFailed, HostFull.KILLED, HostFull.MAYBE_KILLED, OutOfScope)
 _ENDED = {
     "kill": HostFull.MAYBE_KILLED,
     "crash": GpuError.CRASH,
-    "stop": Neighbour.STOPPED,
+    "stop": OutOfScope.STOPPED,
     "fallback": CpuFallback.ANY,
 }
 _MORE_THAN_ANY_GPU = 1000 * GIB
@@ -61,38 +68,9 @@ _NAME_IS_GONE = re.compile(
 )
 _CONV_LIMITS = (Unsupported.INTEGER, Unsupported.FLOAT8, Unsupported.FLOAT8_GPU, Unsupported.RANK, Unsupported.SIZE)
 
-MEMORY, OTHERS, VERSIONS, DRIVER = "headroom", "gpu-contention", "library-mismatch", "driver"
-# What each message adds to each cause, for a library that failed in JAX without saying why. On a full GPU a library
-# most often fails at work or with a telling status. One that does not start at all is more often the wrong one.
-_LEANINGS: dict[Meaning, dict[str, int]] = {
-    LibraryFailed.START: {VERSIONS: 4, MEMORY: 3, DRIVER: 2, OTHERS: 1},
-    LibraryFailed.RUN: {MEMORY: 6, OTHERS: 5, VERSIONS: 2},
-    Circumstance.STARVED: {MEMORY: 4, OTHERS: 5},
-    Circumstance.NEVER_STARTED: {VERSIONS: 2, DRIVER: 3},
-    Circumstance.DRIVER_BEHIND: {VERSIONS: 4, DRIVER: 5},
-    Circumstance.DRIVER_DOUBTED: {DRIVER: 3},
-    Circumstance.TENSORFLOW_HAS_GPU: {OTHERS: 9},
-}
-
-
-def suspects(evidence: Evidence) -> list[str]:
-    """The three likeliest, the likeliest first."""
-    weights = Counter({MEMORY: 0, OTHERS: 0, VERSIONS: 0})
-    for meaning, leaning in _LEANINGS.items():
-        weights.update(leaning if evidence.message(meaning) else {})
-    return [cause for cause, _ in weights.most_common(3)]
-
-
-def deciding_messages(evidence: Evidence) -> tuple[str, ...]:
-    return tuple(
-        message.cited
-        for meaning in _LEANINGS
-        if isinstance(meaning, Circumstance) and (message := evidence.message(meaning))
-    )
-
 
 def weighed(evidence: Evidence) -> Evidence:
-    """Without the messages that only follow from another, and with those that an unknown exception amounts to."""
+    """Drops the messages that only follow from another, and adds those that unknown exceptions amount to."""
     messages = [_in_context(message, evidence) for message in (*evidence.messages, *from_endings(evidence))]
     if evidence.sequel == "recovered" and all(ending.how in _SURVIVABLE for ending in evidence.endings):
         messages = [message for message in messages if message.means(*_LASTING) or not message.means(Fault)]
@@ -100,18 +78,18 @@ def weighed(evidence: Evidence) -> Evidence:
         # TensorFlow or PyTorch, which only loads the data, has not found the GPU.
         messages = [message for message in messages if not message.means(Missing.LIBRARY, CpuFallback)]
     in_time = sorted(messages, key=lambda message: message.in_error)
-    first = next((message for message in in_time if message.means(Neighbour, *_VAGUE)), None)
+    first = next((message for message in in_time if message.means(OutOfScope, *_VAGUE)), None)
     if evidence.message(*_NOT_NVIDIA):  # no advice for CUDA holds
         messages = [s for s in messages if not s.means(*_VAGUE, SetupFault, DriverFull, CpuFallback, BackendFailed)]
-    elif evidence.message(Neighbour.LABEL, Neighbour.ASSERT, Neighbour.HARDWARE, Neighbour.ON_CHIP) or (
-        first and first.means(Neighbour.ADDRESS)
+    elif evidence.message(OutOfScope.LABEL, OutOfScope.ASSERT, OutOfScope.HARDWARE, OutOfScope.ON_CHIP) or (
+        first and first.means(OutOfScope.ADDRESS)
     ):  # after such a fault, every call of the process fails
         messages = [message for message in messages if not message.means(*_VAGUE)]
     if evidence.message(BadSetting.UNIFIED):  # the pool was never made
         messages = [message for message in messages if not message.means(PoolFull, DriverFull)]
     # A launcher stops, then kills, the rest when one of its processes has failed.
-    for follows in (Neighbour.STOPPED, HostFull.MAYBE_KILLED):
-        if any(s.means(Fault) and not s.means(follows, Neighbour.NCCL) for s in messages):
+    for follows in (OutOfScope.STOPPED, HostFull.MAYBE_KILLED):
+        if any(s.means(Fault) and not s.means(follows, OutOfScope.NCCL) for s in messages):
             messages = [message for message in messages if not message.means(follows)]
     return replace(evidence, messages=tuple(messages))
 
@@ -129,7 +107,7 @@ def other_failures(evidence: Evidence) -> Iterator[Evidence]:
             yield replace(
                 evidence,
                 mismatch=None,
-                messages=(*own, *(s for s in evidence.messages if s.means(Figure, Circumstance))),
+                messages=(*own, *(s for s in evidence.messages if s.means(Detail, Circumstance))),
             )
 
 
@@ -145,7 +123,7 @@ def _in_context(message: LogMessage, evidence: Evidence) -> LogMessage:
 
 
 def from_endings(evidence: Evidence) -> Iterator[LogMessage]:
-    """Only where the table has nothing to say, or no more than that something failed."""
+    """Reads unknown exceptions by their words, if the table has found no more than that something failed."""
     if any(message.means(Fault) and not message.means(GpuError.ANY, GpuError.KERNEL) for message in evidence.messages):
         return
     for ending in evidence.endings:

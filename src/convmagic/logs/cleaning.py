@@ -160,7 +160,7 @@ def unwrapped(blocks: Iterable[str]) -> Iterator[str]:
 
 
 def _width(lines: list[str]) -> int:
-    """0 if they are not wrapped. A few lines may be longer, as the prose around a paste is."""
+    """The width that the lines were wrapped at, or 0. A few may be longer, as the prose around a paste is."""
     longer = 0
     for width, count in sorted(Counter(map(len, lines)).items(), reverse=True):
         if _NARROWEST <= width <= _WIDEST and count > longer:
@@ -199,7 +199,7 @@ def _may_go_on(line: str, following: str) -> bool:
 
 
 def _joined(lines: list[str], width: int) -> str:
-    """All but the last line, each with what belongs after it."""
+    """Joins all but the last line, with no line break where a terminal had wrapped one."""
     if not width:
         return "\n".join([*lines[:-1], ""])
     glue = {width: "", width - 1: " "}  # copying trims a space at the edge

@@ -11,8 +11,7 @@ from collections.abc import Iterator
 from functools import cache
 
 from convmagic.model.evidence import LogMessage
-from convmagic.model.meanings import Library, Row
-from convmagic.model.messages import Meaning
+from convmagic.model.messages import Library, Meaning, Row
 
 _KEPT = string.ascii_letters + "\n"
 _LETTERS_ONLY = bytes(ord(chr(c).lower()) if chr(c) in _KEPT else ord(" ") for c in range(256))
@@ -44,7 +43,7 @@ class Vocabulary:
 
 @cache
 def _words(phrase: str) -> tuple[set[str], list[str]]:
-    """At either end of a literal piece, a word may be a part of a longer one."""
+    """A phrase's whole words, and those at the ends of its fixed parts, which may be parts of longer ones."""
     pieces = re.split(r"…|\{[a-z]+\}", phrase.lower())
     whole = {word for piece in pieces for word in re.findall("(?<=[^a-z])[a-z]+(?=[^a-z])", piece)}
     return whole, [word for piece in pieces for word in re.findall("[a-z]{3,}", piece) if word not in whole]
@@ -58,9 +57,8 @@ class MessageFinder:
         self.libraries: set[Library] = set()  # whose messages were found
 
     def find(self, text: str, vocabulary: Vocabulary, in_error: bool = False) -> list[LogMessage]:
-        """In the order of the text, whose runs of white space must be one character long."""
-        # One character for each of the text's, so that positions hold in both.
-        flat = text.encode("ascii", "replace").lower().replace(b"\n", b" ").decode()
+        """Returns the messages in the text's order. The text must be clean: one space or break between words."""
+        flat = flattened(text)
         hits = {
             row: list(_matches(*row, text, flat, in_error)) for row in self._wanted if vocabulary.allows(row[1].text)
         }
@@ -68,6 +66,11 @@ class MessageFinder:
         if not in_error:
             self._wanted = [row for row in self._wanted if not hits.get(row)]
         return [message for _, message in sorted(itertools.chain(*hits.values()), key=lambda hit: hit[0])]
+
+
+def flattened(text: str) -> str:
+    """One line in lower case. It has one character for each of the text's, so that positions hold in both."""
+    return text.encode("ascii", "replace").lower().replace(b"\n", b" ").decode()
 
 
 def quote(line: str, at: int = 0) -> str:
@@ -88,12 +91,10 @@ def _matches(meaning: Meaning, row: Row, text: str, flat: str, in_error: bool) -
     for tries, match in enumerate(row.pattern.finditer(flat, max(first - _LONGEST_MESSAGE, 0))):
         if kept == _MOST_MATCHES or tries == _MOST_TRIES:
             return
+        if row.is_cancelled(match):
+            continue
         start, end = match.span()
         line_start = text.rfind("\n", max(start - 400, 0), start) + 1 or max(start - 400, 0)
-        if row.not_after and re.search(row.not_after + "$", flat[max(start - 200, 0) : start]):
-            continue
-        if row.not_before and re.search(row.not_before, flat[end : end + 1000]):
-            continue
         line_end = text.find("\n", end, end + 400)
         line_end = end + 400 if line_end < 0 else line_end
         device = _DEVICE.search(flat, line_start, line_end)

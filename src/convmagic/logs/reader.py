@@ -3,17 +3,18 @@
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from convmagic.logs import cleaning, tracebacks
+from convmagic.logs.cleaning import blocks, unescaped, unwrapped
 from convmagic.logs.convs import descriptors, hlo
+from convmagic.logs.excerpt import CappedText
 from convmagic.logs.finding import MessageFinder, Vocabulary
 from convmagic.model import settings
 from convmagic.model.endings import Ending
 from convmagic.model.evidence import Conv, Evidence, Framework, LogMessage
-from convmagic.model.meanings import Meaning, SetupFault
-from convmagic.model.messages import Jax, LibraryFailed, PoolFull, PyTorch, Xla
+from convmagic.model.messages import Jax, LibraryFailed, Meaning, PoolFull, PyTorch, SetupFault, Xla
 from convmagic.shapes import messages
 from convmagic.shapes.mismatch import Mismatch
 
@@ -44,7 +45,7 @@ _SETTING = re.compile(r"""\n(?:\$ |\+ |!|export |ENV |env: |set )*((?:[A-Z_]{4,4
 _FAILURE = re.compile(r"Could not get config|[Ff]ailed|Original error|Unsupported|supported configs|conv_runner")
 _END_OF_INSTRUCTION = re.compile(r"custom-call\(|backend_config=|\.cc:\d+\] |\n(?:ROOT )?%[\w.-]+ = ")
 _MODULE = "******* Full HLO module"
-_MOST_SIGNALS_OF_A_SIGN = 8
+_MOST_OF_A_MEANING = 8
 _MOST_INSTRUCTIONS = 400
 _MOST_ENDINGS = 20
 _MOST_MODULES = 3
@@ -53,8 +54,8 @@ _MOST_CALLS_A_WINDOW = 1000
 
 
 def read_log(log: str | Iterable[str], error: str = "", is_live: bool = False) -> Evidence:
-    """`log` is the text, or its pieces. A live one need not say where and how its job ran, which is slow to read."""
-    reader = _Reader()
+    """`log` is the text, or its pieces. With `is_live`, the slow search for how the job ended is skipped."""
+    reader = _LogReader()
     reader.read(cleaning.clean(error), in_error=True)
     for window in cleaning.windows([log] if isinstance(log, str) else log):
         window = _OUR_ADVICE.sub("", window) if "\nWhat to do\n" in window else window
@@ -64,11 +65,30 @@ def read_log(log: str | Iterable[str], error: str = "", is_live: bool = False) -
     return reader.evidence()
 
 
-class _Reader:
+def read_saved_log(pieces: Iterable[str]) -> tuple[Evidence, str]:
+    """For a log that was saved or pasted. Also returns its text, restored and cut to a length that can be shown."""
+    pieces = iter(pieces)
+    first = next(pieces, "")
+    pieces = itertools.chain([first], pieces)
+    if cleaning.looks_like_notebook(first):
+        pieces = iter([cleaning.notebook_outputs("".join(pieces))])
+    # A terminal may have wrapped the log before it was escaped, or after.
+    restored = blocks(unwrapped(unescaped(unwrapped(blocks(pieces)))))
+    kept = CappedText()
+
+    def keeping() -> Iterator[str]:
+        for piece in restored:
+            kept.append(piece)
+            yield piece
+
+    return read_log(keeping()), str(kept)
+
+
+class _LogReader:
     def __init__(self) -> None:
         self._modules = 0
         self._finder = MessageFinder()
-        self._signals: list[LogMessage] = []
+        self._messages: list[LogMessage] = []
         self._counts: Counter[Meaning] = Counter()
         self._convs: list[Conv] = []
         self._instructions: set[str] = set()
@@ -86,11 +106,11 @@ class _Reader:
             if name not in self._marked and any(vocabulary.allows(mark) and mark in flat for mark in marks.split("|")):
                 self._marked.add(name)
         for message in self._finder.find(text, vocabulary, in_error):
-            if self._counts[message.meaning] < _MOST_SIGNALS_OF_A_SIGN and not any(
-                _same(message, s) for s in self._signals
+            if self._counts[message.meaning] < _MOST_OF_A_MEANING and not any(
+                _same(message, s) for s in self._messages
             ):
                 self._counts[message.meaning] += 1
-                self._signals.append(message)
+                self._messages.append(message)
         self._mismatch = messages.find(text) or self._mismatch
         text, _, module = text.partition(_MODULE)
         self._read_instructions(text)
@@ -105,7 +125,7 @@ class _Reader:
         only_torch_spoke = self._finder.libraries & {PyTorch, Xla, Jax} == {PyTorch}
         unmarked: Framework = "torch" if "weak torch" in self._marked or only_torch_spoke else "jax"
         framework = next((name for name in _MARKS if name in self._marked), unmarked)
-        evidence = Evidence(framework=framework, messages=tuple(self._signals), convs=tuple(self._convs))
+        evidence = Evidence(framework=framework, messages=tuple(self._messages), convs=tuple(self._convs))
         # TensorFlow shares these parts of XLA, and has its own words for the rest.
         is_shared = evidence.message(SetupFault, LibraryFailed) and not evidence.message(PoolFull)
         speakers = {PyTorch, Jax} if is_shared else {PyTorch, Jax, Xla}
@@ -120,7 +140,7 @@ class _Reader:
         )
 
     def read_course(self, text: str) -> None:
-        """Where the job ran, with which settings, and how it ended."""
+        """Reads where the job ran, with which settings, and how it ended."""
         for ending in tracebacks.endings(text):
             if sum(known.how == ending.how for known in self._endings.values()) < _MOST_ENDINGS:
                 self._endings.setdefault(ending.line, ending)

@@ -89,5 +89,5 @@ class RecordSplitter:
 
 
 def _redraws(line: str) -> bool:
-    """As a progress bar does, and XLA never."""
+    """Whether the line overwrites itself. A progress bar does that, and XLA never does."""
     return "\r" in line.rstrip("\r\n")

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from convmagic.logs.cleaning import clean
-from convmagic.logs.finding import Vocabulary, library_words, words
+from convmagic.logs.finding import Vocabulary, flattened, library_words, words
 from convmagic.logs.records import continues_record
 from convmagic.logs.tracebacks import in_plain_words
 from convmagic.model.messages import Meaning
@@ -95,7 +95,7 @@ class Understood(NamedTuple):
 
 
 def understood(log: str) -> Understood:
-    """Source lines are left out too: a frame says where a library's are, and the user's are private."""
+    """The parts of a log that are the libraries' own. Source lines go too, since the user's are private."""
     text = clean(log)
     kept, left_out = [], 0
     in_record = raised_by_library = False
@@ -142,15 +142,10 @@ def passages(text: str) -> list[str]:
 
 
 def _spans(text: str) -> Iterator[tuple[int, int, int]]:
-    flat = text.encode("ascii", "replace").lower().replace(b"\n", b" ").decode()
-    vocabulary = Vocabulary(text)
+    flat, vocabulary = flattened(text), Vocabulary(text)
     for message in (row for meaning in Meaning.every() for row in meaning.rows if vocabulary.allows(row.text)):
-        for match in message.pattern.finditer(flat):
+        for match in itertools.filterfalse(message.is_cancelled, message.pattern.finditer(flat)):
             start, end = match.span()
-            if message.not_after and re.search(message.not_after + "$", flat[max(start - 200, 0) : start]):
-                continue
-            if message.not_before and re.search(message.not_before, flat[end : end + 1000]):
-                continue
             # A gap in a message may hold anything, so only its ends and its values are certain.
             yield start, end, _MESSAGE if "…" in message.text else _CERTAIN
             yield start, start + len(message.literals[0].rstrip()), _CERTAIN
@@ -160,7 +155,7 @@ def _spans(text: str) -> Iterator[tuple[int, int, int]]:
 
 
 def _passage(line: str, marks: bytearray) -> str:
-    """A message goes on, in both directions, for as long as its words are the libraries'."""
+    """Widens each message in the line, in both directions, for as long as the words are the libraries'."""
     runs: list[list[tuple[str, bool]]] = [[]]
     for token in re.finditer(r"\S+", line):
         own = marks[slice(*token.span())]

@@ -75,7 +75,7 @@ _CATCH = re.compile(
 
 
 def endings(text: str) -> Iterator[Ending]:
-    """`text` is cleaned, and so begins with a line break."""
+    """Each exception, signal or fall back to the CPU in a clean text, which begins with a line break."""
     after = 0
     for start in _telling_lines(text):
         line = text[start : start + _LONGEST_LINE].partition("\n")[0]
@@ -107,7 +107,7 @@ def last_words(text: str) -> Iterator[Ending]:
 
 
 def sequel(text: str, has_traceback: bool) -> Sequel | None:
-    """`text` runs from the line before the last trouble.
+    """Whether the job went on after its last trouble. `text` begins one line before that trouble.
 
     Steps after a traceback prove nothing by themselves: standard output comes late, and a script has a next command.
     """

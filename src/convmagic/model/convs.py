@@ -34,7 +34,7 @@ class Shape:
 
     @property
     def is_other_integer(self) -> bool:
-        """An integer other than int8, the only one that cuDNN has convs for."""
+        """Whether it holds integers other than int8, which is the only kind that cuDNN can convolve."""
         return self.dtype.startswith(("s", "u")) and self.dtype != "s8"
 
     def __str__(self) -> str:
@@ -118,7 +118,7 @@ class Conv:
 
     @property
     def bytes(self) -> int:
-        """The known tensors together."""
+        """The size of its operands and its result, as far as they are known."""
         return self.result.bytes + sum(shape.bytes for shape in self.operands or ())
 
     @property

@@ -33,7 +33,7 @@ class Ending:
 
     @property
     def asker(self) -> Frame | None:
-        """The innermost that is not a framework's own."""
+        """The frame that asked the framework for the work: the innermost one outside it."""
         return next((frame for frame in reversed(self.frames) if not frame.is_frameworks), None)
 
     @property
@@ -55,12 +55,12 @@ class Ending:
 
     @property
     def is_in_jaxs_loading(self) -> bool:
-        """Where JAX finds its compiled parts, and none of the user's values has a say."""
+        """Whether it failed as JAX loaded its compiled parts, where none of the user's values plays a part."""
         in_packages = [frame.file for frame in self.frames if "/" in frame.file]  # not in Python's own modules
         return bool(in_packages) and in_packages[-1].startswith(("jax/_src/lib/", "jax_plugins/"))
 
     @property
     def makes_an_array(self) -> bool:
-        """Whether the asker called a function that only makes or copies one."""
+        """Whether the failed call only makes or copies an array, as `jnp.zeros` does."""
         inside = self.frames[self.frames.index(self.asker) + 1 :] if self.asker else ()
         return bool(inside) and inside[0].function.removesuffix("_like") in _MAKERS

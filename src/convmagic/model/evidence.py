@@ -8,10 +8,18 @@ from typing import Literal
 from convmagic.model import settings
 from convmagic.model.convs import Conv, ConvKind, Place, Shape, Tensor
 from convmagic.model.endings import Ending, Sequel
+from convmagic.model.fix import Launch
 from convmagic.model.history import History
-from convmagic.model.launch import Launch
-from convmagic.model.meanings import Meaning, SetupFault
-from convmagic.model.messages import Circumstance, DriverFull, Figure, HostFull, PinnedHostFull, PoolFull
+from convmagic.model.messages import (
+    Circumstance,
+    Detail,
+    DriverFull,
+    HostFull,
+    Meaning,
+    PinnedHostFull,
+    PoolFull,
+    SetupFault,
+)
 from convmagic.model.plan import Batch, Plan, Share
 from convmagic.model.readings import CudnnCopy, Gpu, Holder, HostMemory, Install, Pool, Process, Shortage, Trial
 from convmagic.shapes.mismatch import Mismatch
@@ -62,7 +70,7 @@ class LogMessage:
         return f"The log says: {self.quote}" if self.meaning.rows and not self.is_reading else self.quote
 
     def means(self, *wanted: Meaning | type[Meaning]) -> bool:
-        """Whether it has one of these meanings, or one of these families'."""
+        """Whether it has one of these meanings, or any meaning of one of these families."""
         return any(
             self.meaning is meaning or (isinstance(meaning, type) and isinstance(self.meaning, meaning))
             for meaning in wanted
@@ -136,18 +144,18 @@ class Evidence:
 
     @property
     def anew(self) -> str:
-        """How a new process comes about."""
+        """The words that tell the user to start a new process."""
         return "restart the kernel" if self.here and not self.launch else "run it again"
 
     @property
     def runs_in(self) -> Site | None:
-        """Where the machine is not the user's to change, as far as that is known."""
+        """A container or a batch job, if that is known. There the user cannot change the machine."""
         if self.site or self.message(Circumstance.CONTAINER):
             return self.site or "container"
         return "batch-job" if self.message(Circumstance.BATCH_JOB) else None
 
     def still_unread(self, variables: Collection[str]) -> bool:
-        """Whether setting them takes no restart."""
+        """Whether nothing has read these variables yet, so that setting them takes no restart."""
         if self.origin == "crash":
             return settings.unread(variables, self.read_since)
         return self.origin == "check" and self.install is not None and settings.unread(variables, self.install.fixed)
@@ -163,10 +171,10 @@ class Evidence:
         return self.message(SetupFault)
 
     def message(self, *wanted: Meaning | type[Meaning]) -> LogMessage | None:
-        """The first that means one of these. The exception's come before the log's."""
+        """The first message with one of these meanings. Those in the exception come before those in the log."""
         return next((message for message in self.messages if message.means(*wanted)), None)
 
-    def reading(self, meaning: Figure) -> int | None:
+    def reading(self, meaning: Detail) -> int | None:
         return message.size if (message := self.message(meaning)) else None
 
     @property
@@ -183,7 +191,7 @@ class Evidence:
 
     @property
     def first_gpu(self) -> Gpu | None:
-        """The one that a call is planned for."""
+        """The GPU that a call is planned for."""
         return next(iter(self.gpus_in_use or self.gpus), None)
 
     @property

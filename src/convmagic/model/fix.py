@@ -1,9 +1,11 @@
 """A fix: what it is called, what it changes and costs, its action, and how applying it went."""
 
 import json
+import os
 import re
 import shlex
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from enum import Enum
 from typing import Literal
 
@@ -31,7 +33,7 @@ class SetVariables:
 
 @dataclass(frozen=True)
 class FreeMemory:
-    """In the running kernel."""
+    """Frees memory in the running kernel, with no restart."""
 
     holder: Literal["torch-cache", "tracebacks"]
     lines: str | None = None
@@ -39,7 +41,7 @@ class FreeMemory:
 
 @dataclass(frozen=True)
 class FitCalls:
-    """Has every later call of the kernel fitted, if it needs that."""
+    """From now on, fits each call of this kernel that would not fit as it is."""
 
     name: str | None = None  # of the variable that holds the function, for doing it by hand
 
@@ -99,11 +101,12 @@ class Fix:
         """What to paste to do this by hand."""
         if not isinstance(self.action, SetVariables):
             return self.action.lines if self.action else None
-        if self.action.line:
-            return self.action.line
-        if settings.LIBRARY_PATH in self.env:  # only read when a process starts
-            return shell_lines(self.env) + "  # before Jupyter starts"
-        return env_lines(self.env)
+        return self.action.line or permanent_lines(self.env)
+
+
+def permanent_lines(env: Env) -> str:
+    """For a notebook's first cell. The library path is read only when a process starts, so it is set in the shell."""
+    return f"{shell_lines(env)}  # before Jupyter starts" if settings.LIBRARY_PATH in env else env_lines(env)
 
 
 def shell_lines(env: Env, on_windows: bool = False) -> str:
@@ -144,3 +147,34 @@ def cannot_restart(reason: str, env: Env) -> Status:
 
 def describe(env: Env) -> str:
     return ", ".join(f"{name} is unset" if value is None else f"{name}={value}" for name, value in env.items())
+
+
+@dataclass(frozen=True)
+class Launch:
+    """How a program was started, so that a fix can give the very line to type next.
+
+    That line is `before`, the settings, `convmagic run` with its options, and `after`.
+    """
+
+    before: str
+    after: str
+    command: str = "convmagic"
+    options: tuple[str, ...] = ()
+    env: dict[str, str] = field(default_factory=dict)  # the settings that it was given, which the next line keeps
+    in_notebook: bool = False  # it was a cell's shell command, with no `convmagic run`
+    can_check: bool = True  # no check has just been tried, and --memory would mean a whole GPU to one
+    kernel_holds: int | None = None  # of the GPU, beside that command
+
+    def line(self, env: Mapping[str, str | None], options: Sequence[str]) -> str:
+        unset = [f"-u {quoted(name)}" for name, value in env.items() if value is None]
+        given = {**({} if self.in_notebook else self.env), **env}
+        words = ["env", *unset] if unset else []
+        words += (f"{name}={quoted(value)}" for name, value in given.items() if value is not None)
+        return self.before + " ".join([*words, self.command, "run", *options, self.after])
+
+
+def quoted(word: str) -> str:
+    """Quotes a word for a shell, on one line and with no character that would control a terminal."""
+    if word.isprintable():
+        return shlex.quote(word)
+    return "$'" + "".join(chr(n) if chr(n).isalnum() and n < 128 else f"\\x{n:02x}" for n in os.fsencode(word)) + "'"

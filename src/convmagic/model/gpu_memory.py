@@ -11,10 +11,10 @@ from typing import Literal
 
 from convmagic.model import settings
 from convmagic.model.evidence import Evidence, Gpu, Pool
-from convmagic.model.messages import Figure
+from convmagic.model.messages import Detail
 from convmagic.model.units import GIB, MIB, release
 
-Kind = Literal[
+AllocatorKind = Literal[
     "preallocated",  # one region, taken at the first allocation
     "growing",  # the same, and then further regions
     "on-demand",  # regions that double in size
@@ -43,14 +43,14 @@ _SPARE_RAM = 0.8  # of what is available, for unified memory
 class Allocator:
     """Shares are of the GPU's memory, less what its driver reserves."""
 
-    kind: Kind
+    kind: AllocatorKind
     start: float  # taken up front
     cap: float | None  # None: only the GPU limits it
     set_by_flag: bool = False  # a flag overrides the fraction variables
 
     @property
     def has_regions(self) -> bool:
-        """Free pieces of different regions never join, nor do those on either side of an array."""
+        """Whether its pool can fragment: free pieces never join across regions, or across an array."""
         return self.kind in ("preallocated", "growing", "on-demand", "unified")
 
 
@@ -152,7 +152,7 @@ class GpuMemory:
         return min(self.limit, max(self.largest_pool, self.pool))
 
     def room_beside(self, held: int) -> int:
-        """For one program, whose temporaries are one block, while `held` bytes of other arrays stay."""
+        """The room for one program, whose temporaries are one block, while `held` bytes of other arrays stay."""
         if self.allocator.kind == "growing":
             known_piece = (self.gpu.pool and self.gpu.pool.largest_free) or 0
             inside = min(max(self.first_region - held, known_piece), self.pool - held)
@@ -174,18 +174,18 @@ class GpuMemory:
 
 
 def gpu_memory(evidence: Evidence, gpu: Gpu | None) -> GpuMemory:
-    """For the evidence's framework, from the readings, else from the numbers in its messages."""
+    """That GPU's memory as the failed framework sees it: from the readings, or else from the log's numbers."""
     gpu = gpu or Gpu(0)
     allocator = allocator_for(evidence.env, evidence.jax_version)
-    usable = gpu.total - (gpu.reserved or 0) if gpu.total else evidence.reading(Figure.TOTAL)
-    torch, logged_free = gpu.torch_reserved or 0, evidence.reading(Figure.FREE)
+    usable = gpu.total - (gpu.reserved or 0) if gpu.total else evidence.reading(Detail.TOTAL)
+    torch, logged_free = gpu.torch_reserved or 0, evidence.reading(Detail.FREE)
     if evidence.framework != "jax":
         jax = (_jax_pool(gpu) or gpu.pool.in_use) if gpu.pool else 0
         siblings = jax if evidence.framework == "torch" else jax + torch
         in_use, idle = _own_figures(evidence, gpu, siblings)
         # Its message is closer to the failure than our reading, since a failed call's tensors are freed.
         free = gpu.free if logged_free is None else logged_free
-        return GpuMemory(gpu, allocator, usable, free, in_use, idle, evidence.reading(Figure.LIMIT), siblings, 0)
+        return GpuMemory(gpu, allocator, usable, free, in_use, idle, evidence.reading(Detail.LIMIT), siblings, 0)
 
     cap = None
     if allocator.cap:
@@ -217,7 +217,7 @@ def once_started(evidence: Evidence, gpu: Gpu) -> Gpu:
 
 
 def _jax_pool(gpu: Gpu) -> int | None:
-    """Allocators that do not report what they hold get this process's unexplained memory."""
+    """The pool's size. Where the allocator does not report it, this process's unexplained memory stands in."""
     if gpu.pool and gpu.pool.size is not None:
         return gpu.pool.size
     if gpu.own is None:
@@ -227,8 +227,8 @@ def _jax_pool(gpu: Gpu) -> int | None:
 
 def _own_figures(evidence: Evidence, gpu: Gpu, siblings: int) -> tuple[int | None, int | None]:
     """(in use, idle) for a framework other than JAX."""
-    in_use, idle = evidence.reading(Figure.ALLOCATED), evidence.reading(Figure.CACHED)
-    if (reserved := evidence.reading(Figure.RESERVED)) and in_use is not None:
+    in_use, idle = evidence.reading(Detail.ALLOCATED), evidence.reading(Detail.CACHED)
+    if (reserved := evidence.reading(Detail.RESERVED)) and in_use is not None:
         idle = reserved - in_use
     if evidence.framework != "torch":
         return max(gpu.own - CONTEXT - siblings, 0) if gpu.own else in_use, idle

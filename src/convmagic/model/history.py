@@ -13,7 +13,7 @@ _NO_CHANGE = 0.02  # what merging equal samples counts as, so that short spans g
 
 @dataclass(frozen=True)
 class Sample:
-    """Stands for the span since the sample before it. Its three clocks are read at the span's end."""
+    """The memory in the span since the sample before. Its three clocks are read at the span's end."""
 
     time: float  # seconds since the history began
     running: float  # how many of those were spent in cells
@@ -55,7 +55,7 @@ class Climb:
 
     @property
     def progress(self) -> float:
-        """The share that it has taken of the room that there was."""
+        """How much of the room that was free at its start it has taken, from 0 to 1."""
         return (self.level - self.start) / (self.limit - self.start)
 
 
@@ -68,7 +68,7 @@ class Leak:
 
 
 def _thinned(samples: Sequence[Sample]) -> tuple[Sample, ...]:
-    """Merges the neighbours that are most alike and, for their age, shortest. So the two sides of a step stay apart."""
+    """Merges the pairs of samples whose loss shows least: old, short and alike. A sudden step so stays sharp."""
     now = samples[-1].time
     own = max(sample.high for sample in samples) or 1
     whole = max(own, *((sample.others or 0) + (sample.pool or 0) for sample in samples))

@@ -7,7 +7,7 @@ from convmagic.model.evidence import Evidence, Gpu, HostMemory
 _MOST_PROCESSES = 4
 
 
-class Part(NamedTuple):
+class MemoryPart(NamedTuple):
     key: str
     name: str
     bytes: int
@@ -17,7 +17,7 @@ class Device(NamedTuple):
     key: str
     title: str
     total: int | None
-    parts: list[Part]
+    parts: list[MemoryPart]
 
 
 def devices(gpus: tuple[Gpu, ...], host: HostMemory | None, ours: str = "kernel") -> list[Device]:
@@ -42,27 +42,27 @@ def memory_rows(evidence: Evidence) -> list[dict[str, Any]]:
     ]
 
 
-def _gpu_parts(gpu: Gpu, ours: str) -> list[Part]:
+def _gpu_parts(gpu: Gpu, ours: str) -> list[MemoryPart]:
     frameworks = []
     if gpu.pool:
-        frameworks.append(Part("jax-in-use", "JAX's pool, in use", gpu.pool.in_use))
+        frameworks.append(MemoryPart("jax-in-use", "JAX's pool, in use", gpu.pool.in_use))
         if gpu.pool.size is not None:
-            frameworks.append(Part("jax-idle", "JAX's pool, idle", gpu.pool.size - gpu.pool.in_use))
+            frameworks.append(MemoryPart("jax-idle", "JAX's pool, idle", gpu.pool.size - gpu.pool.in_use))
     if gpu.torch_reserved:
         allocated = gpu.torch_allocated or 0
-        frameworks.append(Part("torch-in-use", "PyTorch's tensors", allocated))
-        frameworks.append(Part("torch-cache", "PyTorch's cache", gpu.torch_reserved - allocated))
+        frameworks.append(MemoryPart("torch-in-use", "PyTorch's tensors", allocated))
+        frameworks.append(MemoryPart("torch-cache", "PyTorch's cache", gpu.torch_reserved - allocated))
     if gpu.total is None or gpu.free is None:
         return frameworks
 
     # The readings are not simultaneous, so each part takes no more than is left to explain.
     left = max(gpu.total - gpu.free, 0)
 
-    def take(key: str, name: str, wanted: int) -> Part:
+    def take(key: str, name: str, wanted: int) -> MemoryPart:
         nonlocal left
         taken = min(max(wanted, 0), left)
         left -= taken
-        return Part(key, name, taken)
+        return MemoryPart(key, name, taken)
 
     driver = take("driver", "Driver", gpu.reserved or 0)
     frameworks = [take(*part) for part in frameworks]
@@ -81,17 +81,17 @@ def _gpu_parts(gpu: Gpu, ours: str) -> list[Part]:
         else:  # the driver's bookkeeping for each context
             driver = driver._replace(bytes=driver.bytes + left)
     used = [part for part in (*others, driver, context, *frameworks) if part.bytes or part.key.startswith("jax")]
-    return [*used, Part("free", "Free", min(gpu.free, gpu.total))]
+    return [*used, MemoryPart("free", "Free", min(gpu.free, gpu.total))]
 
 
-def _host_parts(host: HostMemory, ours: str) -> list[Part]:
+def _host_parts(host: HostMemory, ours: str) -> list[MemoryPart]:
     if host.total is None or host.available is None:
         return []
     used = host.total - host.available
     own = min(host.own or 0, used)
-    rest = Part("process", "Other processes and the system" if host.own else "In use", used - own)
+    rest = MemoryPart("process", "Other processes and the system" if host.own else "In use", used - own)
     return [
         rest,
-        *([Part("kernel", f"This {ours}", own)] if own else []),
-        Part("free", "Available", host.available),
+        *([MemoryPart("kernel", f"This {ours}", own)] if own else []),
+        MemoryPart("free", "Available", host.available),
     ]

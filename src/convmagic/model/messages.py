@@ -8,9 +8,90 @@ allocator's picture of its pool, `{libcu}` the file of a CUDA library, `{flags}`
 a word that is kept in `LogMessage.values`. The recordings name these meanings, so a renaming has to reach them too.
 """
 
-from convmagic.model.meanings import Caution as Caution
-from convmagic.model.meanings import Fault, Library, SetupFault
-from convmagic.model.meanings import Meaning as Meaning
+import re
+from collections.abc import Iterator
+from enum import Enum
+from functools import cache
+from typing import NamedTuple
+
+_TOKEN = re.compile(r"(…|\{[a-z]+\})")
+_PIECES = {
+    "…": r".{0,1500}?",
+    "{size}": r"(?P<size>\d{1,20}(?:\.\d{1,9})?) ?(?P<unit>[kmgtp]i?b?|bytes|b)\b",
+    "{map}": r"(?P<map>[*x_]{100})",
+    "{libcu}": r"(?P<library>libcu(?!rl\b|ps\b|da\.so:)\S{0,200})",  # not libcurl, libcups or the driver's link
+    "{flags}": r"(?P<flag>\S{1,200}(?: --?[a-z]\S{0,200}){0,20})",
+    "{bytes}": r"(?P<size>\d{1,20})\b",
+}
+
+
+class Library(NamedTuple):
+    name: str
+
+    def __call__(self, *texts: str, not_before: str | None = None, not_after: str | None = None) -> "list[Row]":
+        return [Row(self, text, not_before, not_after) for text in texts]
+
+
+class Row(NamedTuple):
+    library: Library
+    text: str
+    not_before: str | None  # a regex that cancels the match if it comes soon after
+    not_after: str | None  # likewise, if it ends where the match begins
+
+    @property
+    def literals(self) -> list[str]:
+        """The fixed parts of its text, in lower case."""
+        return _TOKEN.split(self.text.lower())[::2]
+
+    @property
+    def pattern(self) -> re.Pattern[str]:
+        """Its regular expression, which matches text in lower case."""
+        return _pattern(self.text)
+
+    def is_cancelled(self, match: re.Match[str]) -> bool:
+        """Whether the words around a match show that it means something else."""
+        text, (start, end) = match.string, match.span()
+        if self.not_after and re.search(self.not_after + "$", text[max(start - 200, 0) : start]):
+            return True
+        return bool(self.not_before and re.search(self.not_before, text[end : end + 1000]))
+
+
+@cache
+def _pattern(text: str) -> re.Pattern[str]:
+    parts = _TOKEN.split(text)
+    parts[::2] = (re.escape(literal.lower()) for literal in parts[::2])
+    parts[1::2] = (_PIECES.get(gap) or rf"(?P<{gap[1:-1]}>\S{{0,200}})" for gap in parts[1::2])
+    return re.compile("".join(parts))
+
+
+class Meaning(Enum):
+    rows: list[Row]
+
+    def __new__(cls, *groups: list[Row]) -> "Meaning":
+        meaning = object.__new__(cls)
+        meaning._value_ = len(cls.__members__)
+        meaning.rows = [row for group in groups for row in group]
+        return meaning
+
+    @classmethod
+    def every(cls) -> Iterator["Meaning"]:
+        """The members of this family and of those below it, in the table's order."""
+        yield from cls
+        for family in cls.__subclasses__():
+            yield from family.every()
+
+
+class Fault(Meaning):
+    """Something failed."""
+
+
+class SetupFault(Fault):
+    """The installation is at fault, so the errors that follow say nothing about memory or convs."""
+
+
+class Caution(Meaning):
+    """The job runs. A cell that passes is searched for these."""
+
 
 Xla, Jax, TensorFlow, PyTorch = map(Library, ("XLA", "JAX", "TensorFlow", "PyTorch"))
 Cuda, Cudnn, Cublas, Nccl, Llvm = map(Library, ("CUDA", "cuDNN", "cuBLAS", "NCCL", "LLVM"))
@@ -526,8 +607,8 @@ class GpuError(Fault):
     KERNEL = PyTorch("CUDA error: ", "cuda runtime error (")
 
 
-class Neighbour(Fault):
-    """A failure beside ours, which has one standard next step."""
+class OutOfScope(Fault):
+    """A failure that convmagic has no cause for, but knows one standard next step."""
 
     LABEL = PyTorch("Assertion `t >= 0 && t < n_classes` failed", "Assertion `cur_target >= 0 &&")
     ASSERT = (Cuda("device-side assert triggered", "CUDA_ERROR_ASSERT"), PyTorch(", thread: [{thread} Assertion `"))
@@ -674,7 +755,7 @@ class Application(Meaning):
 
 
 class Circumstance(Meaning):
-    """No failure by itself. It tilts one that is vague, or says where the job ran."""
+    """No failure by itself. It makes one cause of a vague failure likelier, or says where the job ran."""
 
     DRIVER_BEHIND = Xla("The NVIDIA driver's CUDA version is {driver} which is older than the")
     DRIVER_DOUBTED = Xla("Possibly insufficient driver version")
@@ -703,8 +784,8 @@ class Circumstance(Meaning):
     CONTAINER = Other("/usr/local/nvidia/lib", "/cuda/compat/", "nvidia-container-cli", "response from daemon:")
 
 
-class Figure(Meaning):
-    """A figure or a detail that the log gives."""
+class Detail(Meaning):
+    """No failure by itself: a number or a fact that a cause may quote."""
 
     # The allocator's picture of its pool
     OCCUPANCY = Xla("bfc_allocator.cc:{line}] {map}")

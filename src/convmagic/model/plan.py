@@ -44,7 +44,7 @@ class Option:
 
 @dataclass(frozen=True)
 class Plan:
-    """Sizes are for one device."""
+    """What one call needs, and what could be done about it. Sizes are for one device."""
 
     call: str
     platform: str

@@ -3,12 +3,13 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+HolderKind = Literal["variable", "output", "traceback", "earlier-traceback"]
 _LEAST_REPEATS = 4
 
 
 @dataclass(frozen=True)
 class Notebook:
-    """One of this user's, or a console, that a Jupyter server runs."""
+    """A notebook or a console of this user's, which a Jupyter server runs."""
 
     name: str  # when its kernel started
     is_current: bool = True  # nothing suggests that it has been renamed since
@@ -29,7 +30,7 @@ class Process:
 
     @property
     def known_notebook(self) -> Notebook | None:
-        """Whoever drops the name, as stale or private, drops this with it."""
+        """Its notebook. A process whose name was dropped, as stale or private, has none."""
         return self.notebook if self.name else None
 
     @property
@@ -79,7 +80,7 @@ class Holder:
     """Something in the notebook that keeps arrays alive."""
 
     name: str
-    kind: Literal["variable", "output", "traceback", "earlier-traceback"]
+    kind: HolderKind
     count: int
     bytes: int
     like_request: int = 0  # how many of its arrays have the size of the failed request

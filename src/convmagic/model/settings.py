@@ -24,7 +24,7 @@ _ALSO_READ = (LIBRARY_PATH, *TORCH_ALLOCATORS, *TENSORFLOW_ONLY, UNIFIED_MEMORY)
 
 
 def relevant(env: Mapping[str, str]) -> dict[str, str]:
-    """With those that may be misspelt, and none that could hold a secret."""
+    """The variables that bear on a GPU, also if they are misspelt. None of them could hold a secret."""
     prefixes = ("XLA_", "JAX_PLAT", "JAX_PYTHON_CLIENT", "CUDA_VIS")
     return {name: value for name, value in env.items() if name.upper().startswith(prefixes) or name in _ALSO_READ}
 

@@ -23,7 +23,7 @@ def size(count: float | None, finer: int = 0) -> str:
 
 
 def sizes_apart(*counts: int) -> list[str]:
-    """With the digits that it takes to tell them apart, up to three more."""
+    """The sizes in words, with up to three more digits if it takes those to tell them apart."""
     choices = ([size(count, finer) for count in counts] for finer in range(4))
     return max(choices, key=lambda texts: len(set(texts)))
 

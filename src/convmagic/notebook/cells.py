@@ -44,7 +44,7 @@ class CellRun(NamedTuple):  # a dataclass would add a millisecond to loading
         return self.is_command or all(re.fullmatch(f"{_COMMAND}|{_LOAD}", line) for line in self.source.splitlines())
 
     def has_lost_a_call(self, edited: "CellRun") -> bool:
-        """It may be the one that failed."""
+        """Whether an edit has removed a call, which may be the one that failed."""
         before, after = (set(re.findall(r"\b\w+\(", re.sub(r"(?m)^\s*#.*", "", run.source))) for run in (self, edited))
         return not before <= after
 
@@ -73,14 +73,14 @@ class CellLog:
         self._catch_up()
 
     def _catch_up(self) -> None:
-        """With cells that ran unwatched. Only IPython 9 knows which of them failed."""
+        """Adds the cells that ran while convmagic was not loaded. Only IPython 9 knows which of them failed."""
         history, known = self._shell.history_manager, max((run.number or 0 for run in self.runs), default=0)
         failed = getattr(history, "exceptions", {})
         for number, source in list(enumerate(history.input_hist_raw))[known + 1 :]:
             self.runs.append(CellRun(source, number, error=failed.get(number, {}).get("ename")))
 
     def loaded_by(self, info: Any) -> None:
-        """The cell that loads the extension is in IPython's history already."""
+        """Begins the record of the cell that loads the extension, which is in IPython's history already."""
         self._catch_up()
         if info.store_history and self.runs:
             self.begin(info, self.runs.pop().number)
@@ -90,7 +90,7 @@ class CellLog:
             self.before_load, self.awaits_load = frameworks_started(), False
 
     def begin(self, info: Any, number: int | None = None) -> None:
-        """A front end's own cells stay out of the history, and out of here."""
+        """Begins a cell's record. A front end's own cells, which are not in the history, get none."""
         metadata = self._message().get("metadata") or {}
         cell_id = metadata.get("cellId") or metadata.get("colab", {}).get("cell_id") or getattr(info, "cell_id", None)
         self.deleted.update(metadata.get("deletedCells") or ())
@@ -113,7 +113,7 @@ class CellLog:
 
     @property
     def running(self) -> CellRun | None:
-        """As far as it has come."""
+        """The running cell, with its time and its files so far."""
         run = self._running
         return run and run._replace(seconds=time.time() - (run.began or 0), files=self.files.changed())
 

@@ -6,7 +6,7 @@ from collections import deque
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from convmagic.model.launch import Launch
+    from convmagic.model.fix import Launch
     from convmagic.model.report import Report
 
 _SHELL_CELL = r"\s*%%(?:bash|sh|script (?:ba)?sh)\b"
@@ -56,11 +56,11 @@ class CommandOutput:
         from dataclasses import replace
 
         from convmagic.diagnosis import diagnose
-        from convmagic.model.meanings import Fault
+        from convmagic.logs.reader import read_saved_log
+        from convmagic.model.messages import Fault
         from convmagic.probes.gpus import read_memory
-        from convmagic.watching.saved_logs import explain_pieces
 
-        found = explain_pieces([text + "\nKilled\n" * (status in (-9, 137) and runs_python)])
+        found = diagnose(*read_saved_log([text + "\nKilled\n" * (status in (-9, 137) and runs_python)]))
         is_ours = found.evidence.message(Fault) or found.cause
         if not (found.findings and is_ours and (status or found.evidence.endings)) or found.findings[0].mild:
             return None
@@ -69,12 +69,12 @@ class CommandOutput:
         return diagnose(replace(found.evidence, env=now.env, launch=launch), found.log)
 
     def _launch(self, is_script: bool) -> "tuple[Launch | None, bool]":
-        """Also says whether the command is Python's. There is none under `convmagic run`, which has said it all."""
+        """The command, and whether it runs Python. None under `convmagic run`, which has explained it already."""
         lines = self._source.strip().splitlines()
         lines = lines[1:] if is_script else re.findall(r"(?m)^[ \t]*(!(?:.*\\\n)*.*)", self._source)
         if any(re.search(r"\bconvmagic (?:run|check|explain)\b", line) for line in lines) or not lines:
             return None, False
-        from convmagic.model.launch import Launch
+        from convmagic.model.fix import Launch
         from convmagic.probes.system import own_command
 
         line = next((line for line in reversed(lines) if re.search(_PYTHON, line)), None)

@@ -12,10 +12,7 @@ from convmagic.notebook.cells import CellLog
 from convmagic.notebook.error_hook import ErrorHook
 from convmagic.notebook.outputs import Outputs
 from convmagic.probes import DRIVER_FILES
-from convmagic.probes.jax_private import CompileWatch, JaxStart
-from convmagic.steps import hooks
-from convmagic.watching.host import Host
-from convmagic.watching.sampler import Sampler
+from convmagic.watching.watched import WatchedHost
 
 if TYPE_CHECKING:
     from convmagic.model.evidence import Attempt
@@ -23,10 +20,9 @@ if TYPE_CHECKING:
     from convmagic.notebook.commands import CommandOutput
     from convmagic.notebook.front_end import FrontEnd
     from convmagic.notebook.session import Session
-    from convmagic.watching.conv_guard import ConvGuard
 
 
-class Extension(Host):
+class Extension(WatchedHost):
     def __init__(self, shell: Any) -> None:
         super().__init__(shell.user_ns, shell.user_ns_hidden)
         self.shell = shell
@@ -37,10 +33,7 @@ class Extension(Host):
         self._commands: CommandOutput | None = None
         self._cell_log: CellLog = getattr(shell, CELLS_ATTRIBUTE, None) or CellLog(shell)
         setattr(shell, CELLS_ATTRIBUTE, self._cell_log)
-        self._start = JaxStart()
-        self._watch = CompileWatch(self._before_compiling, hooks.install)
-        hooks.watch(self, True)
-        self._sampler = Sampler(self)
+        self.start_watching()
         self._hook = ErrorHook(shell, self._explain)
         self._events = {"pre_run_cell": self._before_cell, "post_run_cell": self._after_cell}
         for name, callback in self._events.items():
@@ -53,7 +46,7 @@ class Extension(Host):
             self._cell_log.loaded_by(loading.info)
             self._cell_log.note_load()
             self._listen_to_commands(loading.info.raw_cell)
-            self._sampler.cell_began(loading.info.store_history)  # the rest of this cell may be the training
+            self.sampler.cell_began(loading.info.store_history)  # the rest of this cell may be the training
         self._cell_log.awaits_load = False
         if HANDOVER_VARIABLE in os.environ and self._outputs.in_kernel:
             with contextlib.suppress(OSError, ValueError):  # the old card's time limit tells the user
@@ -81,12 +74,6 @@ class Extension(Host):
 
         return FrontEnd(self.shell, self, self._outputs, lambda: bool(self._cells) or self._cell_log.is_running)
 
-    @cached_property
-    def _guard(self) -> "ConvGuard":
-        from convmagic.watching.conv_guard import ConvGuard
-
-        return ConvGuard(self, saw_jax_start=not self._start.missed)
-
     def cells(self, as_typed: bool = True) -> list[str]:
         history = self.shell.history_manager
         return list(history.input_hist_raw if as_typed else history.input_hist_parsed)
@@ -98,7 +85,7 @@ class Extension(Host):
         self._outputs.publisher.publish(data)
 
     def stays_for_a_rerun(self) -> bool:
-        """At a %reload_ext, which would forget the cells that are running again."""
+        """Whether to ignore an unload. A %reload_ext among the cells that run again would lose track of them."""
         if stays := hasattr(self.shell, SESSION_ATTRIBUTE) and self.session.is_rerunning:
             self._cell_log.note_load()
         return stays
@@ -106,13 +93,10 @@ class Extension(Host):
     def unload(self) -> None:
         if vars(self.shell.extension_manager).get("load_extension") == self._load_again:
             self.shell.extension_manager.load_extension = self._load_extension
-        self._watch.close()
+        self.stop_watching()
         if self._commands:
             self._commands.close()
-        hooks.watch(self, False)
-        self._sampler.close()
         self._hook.remove()
-        self._start.close()
         for name, callback in self._events.items():
             self.shell.events.unregister(name, callback)
         for table in self.shell.magics_manager.magics.values():
@@ -123,7 +107,7 @@ class Extension(Host):
             getattr(self.shell, SESSION_ATTRIBUTE).close()
 
     def _load_again(self, name: str) -> Any:
-        """IPython answers "already loaded" without asking us, just when a fix in force needs a mention."""
+        """Wraps `load_extension`, so that loading again names the fixes in force and not just "already loaded"."""
         answer = self._load_extension(name)
         is_typed = (name, answer) == ("convmagic", "already loaded") and self._cell_log.is_running
         if is_typed and hasattr(self.shell, SESSION_ATTRIBUTE):
@@ -199,7 +183,7 @@ class Extension(Host):
             self._explained = self._inner_error = None
             self._cell_log.begin(info)
             self._outputs.start_cell()
-            self._sampler.cell_began(info.store_history)
+            self.sampler.cell_began(info.store_history)
             self._listen_to_commands(info.raw_cell)
             if hasattr(self.shell, SESSION_ATTRIBUTE):
                 self.session.cell_began(info.raw_cell)
@@ -234,17 +218,13 @@ class Extension(Host):
 
             if report := crash.explain(remains):
                 if report.cause in ("headroom", "gpu-contention"):
-                    self._guard.last_death = report.evidence
+                    self.conv_guard.last_death = report.evidence
                 self.session.show(report)
                 self._outputs.streams[0].flush()  # waits until the card has left this process
 
-    def _before_compiling(self) -> None:
-        try:
-            guard = self._guard
-        except Exception:  # as when convmagic was removed or upgraded under a running kernel
-            return
-        log = self._outputs.log
-        guard.before_compiling(lambda readings: log.box.note(readings=readings) if log else None)
+    def leave_behind(self, readings: dict[str, Any] | None) -> None:
+        if self._outputs.log:
+            self._outputs.log.box.note(readings=readings)
 
     def _after_cell(self, result: Any) -> None:
         # IPython sends this event without the one before it for an empty cell, and for the one that loads us.
@@ -255,7 +235,7 @@ class Extension(Host):
         if self._cells:
             self._inner_error = self._inner_error or error  # %%capture would count as a success
             return
-        self._sampler.cell_ended()
+        self.sampler.cell_ended()
         if self._outputs.log:
             self._outputs.log.end_cell()
         error, self._inner_error = error or self._inner_error, None
@@ -264,7 +244,7 @@ class Extension(Host):
         ending = self.session.cell_finished(run, error) if hasattr(self.shell, SESSION_ATTRIBUTE) else None
         if ending and result and result.success:
             result.error_in_exec = ending  # so that the cells which the page has queued do not run
-        if started := self._start.just_happened():
+        if started := self.jax_start.just_happened():
             self.env_at_start = dict(os.environ)
         if not error:
             with contextlib.suppress(Exception):  # the cell has succeeded, and its log is on show
@@ -279,8 +259,8 @@ class Extension(Host):
         from convmagic.diagnosis import diagnose
         from convmagic.watching import gathering
 
-        if started_beside_a_gpu and (evidence := gathering.of_cpu_start(self, self._start.log)):
-            self.session.mention(diagnose(evidence, self._start.log))
+        if started_beside_a_gpu and (evidence := gathering.of_cpu_start(self, self.jax_start.log)):
+            self.session.mention(diagnose(evidence, self.jax_start.log))
         if log and self.session.mention(diagnose(gathering.of_warnings(self, text := log.text()), text)):
             log.hand_to_card()
 

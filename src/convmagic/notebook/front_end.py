@@ -32,7 +32,7 @@ class FrontEnd:
         self._progress: UpdatingDisplay | None = None
 
     def read_page(self) -> tuple[PageCell, ...] | None:
-        """Where the kernel can ask for the cells by itself."""
+        """The notebook's cells, where the kernel can ask the page for them. That is only in Colab."""
         return attempt(_colab_cells) if "google.colab" in sys.modules else None
 
     def show(self, report: Report, on_click: OnClick | None, can_rerun: bool) -> LiveCard | None:
@@ -123,7 +123,7 @@ def _dated(status: Status) -> Status:
 
 
 def _colab_cells() -> tuple[PageCell, ...]:
-    """By a private request. If that goes unanswered, the page counts as one that cannot be read."""
+    """Asks Colab's page by a private request. If that goes unanswered, the page counts as unreadable."""
     reply = importlib.import_module("google.colab._message").blocking_request("get_ipynb", timeout_sec=10)
     code = (cell for cell in reply["ipynb"]["cells"] if cell["cell_type"] == "code")
     return tuple(

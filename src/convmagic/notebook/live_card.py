@@ -108,7 +108,7 @@ class LiveCard:
         self._redraw_twin(report, self._in_twin, None)
 
     def show_unsaved(self, html: str) -> None:
-        """For other cells' text or output, which must not outlive them in the notebook."""
+        """Shows HTML that is never saved. Other cells' text or output must not outlive them in the notebook."""
         self.widget.send({"type": "unsaved", "html": html})
 
     def want_page(self, tab: str) -> None:

@@ -13,6 +13,7 @@ from IPython.core.error import UsageError
 
 from convmagic import diagnosis
 from convmagic.logs import files
+from convmagic.logs.reader import read_saved_log
 from convmagic.model.evidence import Evidence
 from convmagic.model.report import Report
 from convmagic.model.stored import from_json
@@ -26,7 +27,6 @@ from convmagic.views.text import status_text
 from convmagic.watching import checks, gathering
 from convmagic.watching.bug_report import bug_report
 from convmagic.watching.host import Host
-from convmagic.watching.saved_logs import explain_pieces
 
 _RECORDINGS = Path(__file__).parents[1] / "recordings"
 _CALL_OPTION = r"--(batch|memory)[ =]+(\S+(?: [KMGT]i?B\b)?)"
@@ -134,13 +134,13 @@ def cell_numbers(word: str) -> list[int]:
 
 def _asked_for(options: Any, cell: str | None) -> Report | None:
     if cell is not None:
-        report = explain_pieces([cell])
+        report = diagnosis.diagnose(*read_saved_log([cell]))
         if report.status == "ok" and _is_code(cell):  # "ok" would read as a passed check
             raise UsageError("that is code, and %%convcheck takes a log; to check a call, type %convcheck step(args)")
         return report
     if options.log is not None:
         try:
-            return explain_pieces(files.read_file(options.log))
+            return diagnosis.diagnose(*read_saved_log(files.read_file(options.log)))
         except files.LogError as error:
             raise UsageError(str(error)) from None
     return None if options.example is None else _recording(options.example)

@@ -8,7 +8,7 @@ from typing import Any
 
 
 def notebook_path(shell: Any) -> str | None:
-    """As it was when the kernel started."""
+    """The notebook's path, as it was when the kernel started."""
     name = shell.user_ns.get("__vsc_ipynb_file__") or _session_name()
     if not name:
         return None
@@ -17,13 +17,13 @@ def notebook_path(shell: Any) -> str | None:
 
 
 def kept_file(shell: Any, notebook: str) -> Path:
-    """In the user's own IPython folder, so that nothing which comes with a notebook can set a variable."""
+    """The file of its kept settings. It is in IPython's folder, so that a shared notebook cannot bring one."""
     key = hashlib.sha256(os.fsencode(os.path.realpath(notebook))).hexdigest()[:32]
     return Path(shell.ipython_dir, "convmagic", f"{key}.json")
 
 
 def _session_name() -> str | None:
-    """Not one that was inherited from another kernel, as under papermill in a notebook."""
+    """The name that Jupyter gave this kernel. One inherited from another, as under papermill, does not count."""
     name = os.environ.get("JPY_SESSION_NAME")
     with contextlib.suppress(OSError):
         parents = Path(f"/proc/{os.getppid()}/environ").read_bytes().split(b"\0") if name else []

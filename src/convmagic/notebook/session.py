@@ -90,7 +90,7 @@ class Session:
         return True
 
     def loaded_again(self) -> bool:
-        """At a further `%load_ext`, which comes when the old cards are about to go. Returns whether it has spoken."""
+        """Says what is in force at a further `%load_ext`, as Run All clears the old cards. Returns whether it did."""
         env = self.history.settings_in_force()
         if self.is_rerunning or not env:
             return self.is_rerunning

@@ -12,9 +12,9 @@ import time
 import types
 from collections.abc import Iterator, Mapping
 from types import FrameType
-from typing import Any, Literal, Protocol
+from typing import Any, Protocol
 
-from convmagic.model.evidence import Holder
+from convmagic.model.readings import Holder, HolderKind
 from convmagic.probes import exceptions, jax_private, references
 from convmagic.probes.attempts import attempt
 from convmagic.probes.program import same_size
@@ -25,7 +25,6 @@ _MOST_OBJECTS_A_NAME = 20_000
 _WORTH_NAMING = 2**16
 _CODE = (type, types.ModuleType, types.FunctionType, types.FrameType, types.TracebackType)
 
-Kind = Literal["variable", "output", "traceback", "earlier-traceback"]
 _READ_WHOLE = 256  # a longer container is estimated from some of its items
 _RUNS, _RUN = 8, 12  # the items that are read then. A run holds whole rounds of items that take turns.
 _MOST_ITEMS = 1_000_000
@@ -89,7 +88,7 @@ def _has_failed(array: Any) -> bool:
 
 def roots(
     scope: Scope, error: BaseException | None = None, earlier_error: BaseException | None = None
-) -> Iterator[tuple[str, Kind, Any]]:
+) -> Iterator[tuple[str, HolderKind, Any]]:
     variables, hidden = dict(scope.namespace), scope.hidden
     for name, value in variables.items():
         if not (name in hidden and hidden[name] is value) and name not in ("__builtins__", "__builtin__"):
@@ -129,7 +128,7 @@ def _held_on(array: Any, gpu: int | None, seen: set[int]) -> int:
 
 
 def bytes_on(array: Any, gpu: int | None, seen: set[int]) -> int:
-    """From its description alone, so it never waits."""
+    """The bytes that an array holds on that GPU, or in RAM. It reads no data, so it never waits."""
     if type(array).__name__ == "ArrayImpl":
         return _jax_bytes(array, gpu)
     if hasattr(type(array), "untyped_storage"):
@@ -161,7 +160,7 @@ def _jax_bytes(array: Any, gpu: int | None) -> int:
 
 
 def sizes(scope: Scope, gpu: int) -> dict[str, int | None]:
-    """Roughly, by name, as in `losses` or `losses in train()`, while a cell runs. None for one that took too long."""
+    """Each variable's rough size while a cell runs, with locals as `losses in train()`. None: out of time."""
     deadline = time.monotonic() + _TIME_LIMIT
     named = [(name, value) for name, _, value in roots(scope)] + list(_running_locals(scope.namespace))
     seen = {id(scope.namespace), id(scope.hidden)}
@@ -207,7 +206,7 @@ def _running_frames() -> Iterator[FrameType]:
 
 
 def _running_locals(namespace: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Of the notebook's own functions that are running, the outermost first."""
+    """The local variables of the notebook's own running functions, the outermost first."""
     frames = list(_running_frames())
     # Before 3.13, a debugger's or profiler's callback writes a frame's snapshot back into its variables.
     if any(frame.f_trace or {"frame", "event"} <= set(frame.f_code.co_varnames[:3]) for frame in frames):

@@ -10,7 +10,7 @@ _HANDLES = 2  # XLA makes one for running and one for compiling, and says nothin
 
 
 def uuids() -> str | None:
-    """CUDA's own order, if it has started: fastest first, and blind to later changes of the variable."""
+    """The GPUs in CUDA's own order, if it has started. Later changes of CUDA_VISIBLE_DEVICES do not count."""
     cuda = _loaded("libcuda.so.1")
     count, device, raw = ctypes.c_int(), ctypes.c_int(), ctypes.create_string_buffer(16)
     if cuda.cuDeviceGetCount(ctypes.byref(count)):
@@ -40,7 +40,7 @@ def async_pool_size(ordinal: int) -> int | None:
 
 
 def cudnn_has_run() -> bool:
-    """cuDNN loads its engines when someone who holds a handle first asks for an algorithm."""
+    """Judged by its engines, which cuDNN loads when it is first asked for an algorithm."""
     return "libcudnn_engines" in Path("/proc/self/maps").read_text()
 
 

@@ -5,8 +5,7 @@ import traceback
 from types import FrameType
 from typing import TYPE_CHECKING, NamedTuple
 
-from convmagic.model.meanings import Caution, Fault, Library, Meaning
-from convmagic.model.messages import GpuError, Jax, Neighbour, PoolRefused, PyTorch
+from convmagic.model.messages import Caution, Fault, GpuError, Jax, Library, Meaning, OutOfScope, PoolRefused, PyTorch
 
 if TYPE_CHECKING:
     from convmagic.model.evidence import Framework
@@ -23,11 +22,11 @@ _HOST_CALLBACK = r"CpuCallback error|error calling callback|Traceback \(most rec
 # Most often a bug in the user's own PyTorch code, so the traceback is what they need.
 _USERS_OWN = {
     GpuError.KERNEL,
-    Neighbour.LABEL,
-    Neighbour.ASSERT,
-    Neighbour.ADDRESS,
-    Neighbour.FORK,
-    Neighbour.TWO_DEVICES,
+    OutOfScope.LABEL,
+    OutOfScope.ASSERT,
+    OutOfScope.ADDRESS,
+    OutOfScope.FORK,
+    OutOfScope.TWO_DEVICES,
 }
 _GPU_WORDS = r"(?i)cuda|cudnn|cublas|cusolver|cufft|nccl|\bptx|\bgpu"
 
@@ -68,7 +67,7 @@ def frames(error: BaseException | None) -> list[tuple[FrameType, int]]:
 
 
 def _raiser(error: BaseException) -> "Framework | None":
-    """JAX and PyTorch also raise plain exceptions. A user's own may quote them, but does not begin as they do."""
+    """The framework that raised it. A user's own error may quote a framework's, but does not begin with it."""
     if _is_xla(error):
         return "jax"
     if any(base.__name__ == "OpError" and base.__module__.startswith("tensorflow") for base in type(error).__mro__):
@@ -86,7 +85,7 @@ def _raiser(error: BaseException) -> "Framework | None":
 
 
 def _begins_as(library: Library, message: str) -> bool:
-    """A row that needs a guard is only a scrap of a message, and does not count."""
+    """Whether it begins with one of that library's messages. Rows with `not_before` are too vague to count."""
     start = message[:2000].lower()
     rows = (row for meaning in Fault.every() for row in meaning.rows if row.library is library and row.literals[0])
     return any(start.startswith(row.literals[0]) and not row.not_before and row.pattern.match(start) for row in rows)

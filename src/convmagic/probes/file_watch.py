@@ -42,7 +42,7 @@ class FileWatch:
         return tuple(self._changed or ())
 
     def is_users(self, path: str) -> bool:
-        """Caches, locks and devices are not."""
+        """Whether it may be the user's data, unlike a cache, a lock or a device."""
         machines = r"/(?:__pycache__|(?:site|dist)-packages|convmagic-\d+)(?:/|$)|\.lock$|^/dev/(?!shm/)"
         return not path.startswith(self._machines) and not re.search(machines, path)
 

@@ -38,13 +38,13 @@ def is_users(frame: FrameType) -> bool:
 
 
 def calls_at(frame: FrameType, line: int) -> list[ast.Call]:
-    """Outermost first."""
+    """The calls on that line of the frame's source, the outermost first."""
     tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename)))
     return [n for n in ast.walk(tree) if isinstance(n, ast.Call) and n.lineno <= line <= (n.end_lineno or 0)]
 
 
 def value_of(node: ast.expr, frame: FrameType) -> Any:
-    """Of a name, a literal, or an attribute or item of one. Raises LookupError or ValueError for the rest."""
+    """The value of a name, a literal, or an attribute or item of one. Else raises LookupError or ValueError."""
     match node:
         case ast.Name(name):
             return frame.f_locals[name] if name in frame.f_locals else frame.f_globals[name]
@@ -71,7 +71,7 @@ def argument_like(entry: Entry, dims: Sequence[int | None], dtype: str | None) -
 
 
 def layer_name(layer: Any, entries: Sequence[Entry]) -> str:
-    """As the user would type it, such as `net.blocks[2].conv`. A model that no variable holds goes by its class."""
+    """A layer's name as the user would type it: `net.blocks[2].conv`. A nameless model goes by its class."""
     scopes = [dict(frame.f_locals) for frame, _ in entries]
     users = [scope for scope, (frame, _) in zip(scopes, entries, strict=True) if is_users(frame)]
     variables = [

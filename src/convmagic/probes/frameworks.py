@@ -17,7 +17,7 @@ def jax_clients() -> dict[str, Any]:
 
 
 def jax_has_started() -> bool | None:
-    """None if this JAX keeps its backends somewhere else."""
+    """Whether JAX has started a backend. None if this JAX keeps its backends somewhere else."""
     if "jax" not in sys.modules:
         return False
     return None if jax_private.find("_backends") is None else bool(jax_clients())
@@ -35,7 +35,7 @@ def gaps() -> tuple[str, ...]:
 
 
 def jax_pools() -> dict[int, Pool | None]:
-    """By CUDA ordinal, for each GPU that JAX has started on. The platform allocator has no pool."""
+    """The pool of each GPU that JAX has started on, by CUDA ordinal. The platform allocator has none."""
     client = jax_clients().get("cuda")
     devices = client.local_devices() if client else []
     return {device.local_hardware_id: pool_from_stats(device.memory_stats()) for device in devices}

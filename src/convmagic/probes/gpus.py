@@ -21,7 +21,7 @@ def read_memory() -> Evidence:
 
 
 def read_gpus(sizes_only: bool = False) -> tuple[Gpu, ...]:
-    """`sizes_only` is cheaper, names no process, and waits for as long as the driver takes."""
+    """Reads each visible GPU. `sizes_only` is cheaper, but names no process and has no time limit."""
     pools = attempt(frameworks.jax_pools) or {}
     torch = attempt(frameworks.torch_memory) or {}
     listed = attempt(cuda.uuids) or os.environ.get(settings.VISIBLE_DEVICES)

@@ -64,13 +64,13 @@ def read_install(env_at_start: Mapping[str, str] | None = None) -> Install:
 
 
 def variables_already_read() -> tuple[str, ...]:
-    """Changing one of these takes a new process."""
+    """The variables that this process has read already, so that changing one takes a restart."""
     read = [settings.LIBRARY_PATH, *settings.read_by(frameworks_started())]
     return (*read, settings.VISIBLE_DEVICES) if attempt(cuda.uuids) else tuple(read)
 
 
 def loaded_cudnn(maps: str) -> tuple[CudnnCopy, ...]:
-    """From a process's memory map."""
+    """The copies of cuDNN that a process has loaded, from its memory map."""
     paths = sorted(set(re.findall(r"(/.*/libcudnn\w*\.so[.\d]*)", maps)), key=lambda path: "libcudnn_" in path)
     return _copies(os.path.dirname(path) for path in paths)
 
@@ -87,14 +87,14 @@ def _requirement(package: str, needs: str, operator: str) -> str | None:
 
 
 def _is_behind(requirement: Requirement) -> bool:
-    """People remove the libraries that they do not use, but no conv runs without cuDNN."""
+    """Whether the installed version is too old. A missing library counts only if it is cuDNN."""
     have = release(attempt(metadata.version, requirement.name), 2)
     least = max((release(own.version, 2) for own in requirement.specifier if own.operator != "<"), default=())
     return have < least and bool(have or "cudnn" in requirement.name)
 
 
 def _cudnn_copies(plugins: list[str]) -> tuple[CudnnCopy, ...]:
-    """pip's comes first: the plugin's RPATH names the copy beside it, and later versions preload any on sys.path."""
+    """The copies of cuDNN in the order of JAX's search. Its plugin finds pip's first, by RPATH or sys.path."""
     roots = [entry for entry in sys.path if entry]
     if plugins and release(metadata.version(plugins[0])) < _FIRST_TO_PRELOAD:
         roots = [str(metadata.distribution(plugins[0]).locate_file(""))]

@@ -48,19 +48,19 @@ def find(name: str, default: Any = None) -> Any:
 
 
 def get(name: str) -> Any:
-    """For code that runs only with JAX."""
+    """Imports the name's module if need be, and raises if the name is gone. For code that runs only with JAX."""
     return getattr(sys.modules.get(NAMES[name][0]) or importlib.import_module(NAMES[name][0]), name)
 
 
 def runtime_error(message: str) -> Exception:
-    """Of the class that XLA raises, which JAX 0.4.30 has not yet made public."""
+    """An exception of the class that XLA raises, which JAX 0.4.30 has not yet made public."""
     jax = sys.modules["jax"]
     kind = getattr(jax.errors, "JaxRuntimeError", None) or jax.lib.xla_client.XlaRuntimeError
     return cast(Exception, kind(message))
 
 
 def new_setting(name: str) -> Any:
-    """One that each thread can set, and by which JAX keeps compiled calls apart without tracing them anew."""
+    """A per-thread setting by which JAX keeps compiled calls apart, without tracing them anew."""
     if (module := find("config_ext")) is None:
         return None
     is_named = "name" in (module.Config.__init__.__doc__ or "").partition(")")[0]

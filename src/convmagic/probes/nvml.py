@@ -31,7 +31,7 @@ def read_gpus() -> list[Gpu]:
 
 
 def read_sizes() -> list[Gpu]:
-    """The same with memory only, and no time limit: for a thread that nobody waits for."""
+    """Like `read_gpus`, with memory only and no time limit: for a thread that nobody waits for."""
     return attempt(_read_all, _read_sizes) or []
 
 
@@ -57,7 +57,7 @@ def read_driver() -> Driver:
 
 
 def _in_time(read: Callable[[], T]) -> T | None:
-    """A sick driver blocks its callers for good."""
+    """Gives up after a time limit, since a broken driver blocks its callers for good."""
     global _stuck
     if _stuck and not _stuck.done():
         return None
@@ -79,7 +79,7 @@ def _nvml() -> Any:
 
 
 def _handles(nvml: Any) -> Iterator[tuple[Any, Any]]:
-    """Each with its card's. MIG cuts a card into instances, and CUDA then sees only those."""
+    """Each device's handle, with its card's. MIG cuts a card into instances, and CUDA then sees only those."""
     for index in range(nvml.nvmlDeviceGetCount()):
         card = attempt(nvml.nvmlDeviceGetHandleByIndex, index)
         yield from ((handle, card) for handle in attempt(_instances, nvml, card) or [card])

@@ -23,7 +23,7 @@ class Descendant(NamedTuple):
 
 
 def identified(process: Process) -> Process:
-    """With its name and its notebook, as far as they can be told."""
+    """Adds the process's name and its notebook, as far as they can be told."""
     name = describe_gpu_user(process.pid)
     return replace(process, name=name, notebook=attempt(_notebook, psutil.Process(process.pid)) if name else None)
 
@@ -85,5 +85,5 @@ def _printable(text: str) -> str:
 
 
 def starting_env() -> dict[str, str | None]:
-    """This process's, before any edit to os.environ."""
+    """The environment that this process started with, before any edit to os.environ."""
     return dict(psutil.Process().environ())

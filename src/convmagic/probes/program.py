@@ -6,13 +6,13 @@ import time
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from convmagic.logs.convs import hlo, op_names, stablehlo
+from convmagic.logs.convs import hlo, naming, stablehlo
 from convmagic.model.evidence import Conv
 from convmagic.probes import compilation, exceptions, frameworks, jax_private
 from convmagic.probes.attempts import attempt
 
 _TIME_LIMIT = 0.15
-_MOST_TIES = 4
+_MOST_CANDIDATES = 4
 
 
 class FailedProgram(NamedTuple):
@@ -27,7 +27,7 @@ def failed_program(error: BaseException, request: int | None, on_host: bool) -> 
 
 
 def same_size(size: int, request: int | None) -> bool:
-    """Messages round a request to three digits or so."""
+    """Whether it is the size that a message gave, which rounds to three digits or so."""
     return request is not None and math.isclose(size, request, rel_tol=0.005)
 
 
@@ -60,7 +60,7 @@ def _being_run(message: str, request: int | None, on_host: bool) -> FailedProgra
             by_name.append((text, (allocates, stats.argument_size_in_bytes)))
             if any(same_size(size, request) for size in _buffer_sizes(stats, text)):
                 by_size.append(by_name[-1])
-        if time.monotonic() > deadline or len(by_size) == _MOST_TIES:
+        if time.monotonic() > deadline or len(by_size) == _MOST_CANDIDATES:
             break
     forgotten, sure = ([], False) if by_size else _forgotten(named and named[1], request)
     matches = by_size or (by_name[:1] if named and not sure else [])
@@ -85,12 +85,12 @@ def _forgotten(name: str | None, request: int | None) -> tuple[list[tuple[Conv, 
 
 
 def same_name(a: str, b: str) -> bool:
-    """JAX and XLA differ in the punctuation of a program's name."""
+    """Whether two names are one program's. JAX and XLA punctuate them differently."""
     return re.findall(r"[^\W_]+", a) == re.findall(r"[^\W_]+", b)
 
 
 def recent_convs() -> list[Conv]:
-    """Those of the newest compiled programs."""
+    """The convs of the newest compiled programs."""
     deadline, convs = time.monotonic() + _TIME_LIMIT, []
     for client in frameworks.jax_clients().values():
         for executable in client.live_executables():
@@ -104,11 +104,11 @@ def _convs_of(compiled: str, on_host: bool) -> tuple[Conv, ...]:
     if written := attempt(_as_written, compiled):
         return tuple(written)
     # For the CPU, XLA transposes a gradient's operands until its axes can no longer be told.
-    return tuple(c for c in hlo.convs_in_module(compiled) if not (on_host and op_names.is_gradient(c.op_name)))
+    return tuple(c for c in hlo.convs_in_module(compiled) if not (on_host and naming.is_gradient(c.op_name)))
 
 
 def _as_written(compiled: str) -> list[Conv] | None:
-    """XLA re-lays-out convs and turns some into matmuls. JAX's cache still has the module it was given."""
+    """The convs as the user wrote them, from JAX's cache. XLA rearranges convs and turns some into matmuls."""
     header = compiled.partition("\n")[0]
     name = re.findall(r"HloModule ([^,]+)", header)[0]
     cache = jax_private.find("_cached_compilation")
@@ -121,7 +121,7 @@ def _as_written(compiled: str) -> list[Conv] | None:
 
 
 def _main_type(module: Any) -> str:
-    """A module can begin with other symbols, such as a mesh."""
+    """The signature of the main function, which need not be a module's first symbol."""
     main = next(op for op in module.body.operations if op.attributes["sym_name"].value == "main")
     return str(main.attributes["function_type"])
 

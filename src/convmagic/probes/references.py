@@ -32,14 +32,14 @@ def reachable(
 
 
 def referents(value: Any, most: int) -> list[Any]:
-    """A copy, made in one step, since other threads may be changing it. A plain container is read only that far."""
+    """Up to `most` objects that it refers to. They are copied in one step, as other threads may change it."""
     if type(value) is dict:
         return [*itertools.islice(value.values(), most), *itertools.islice(value, most)]
     return list(itertools.islice(value if type(value) in (list, tuple) else gc.get_referents(value), most))
 
 
 def package_of(kind: type) -> str:
-    """Empty for a type of no module, as an extension's may be."""
+    """The top package of a type. Empty for one that names no module, as a C extension's may."""
     return str(getattr(kind, "__module__", None) or "").partition(".")[0]
 
 

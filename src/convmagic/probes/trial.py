@@ -21,7 +21,7 @@ _MOST_FLAG_ROUNDS = 4
 
 
 @dataclass(frozen=True)
-class Run:
+class ChildRun:
     status: int | None  # None: it was stopped at the time limit
     facts: dict[str, Any]
     log: str
@@ -34,7 +34,7 @@ class Run:
         return f"{major}.{rest // 100}.{rest % 100}" if version else None
 
 
-def run_trial(gpus: tuple[Gpu, ...]) -> tuple[Trial, Run | None]:
+def run_trial(gpus: tuple[Gpu, ...]) -> tuple[Trial, ChildRun | None]:
     skip = _reason_to_skip(gpus)
     flags = os.environ.get(settings.XLA_FLAGS, "").split()
     if skip and not flags:
@@ -61,7 +61,7 @@ def _reason_to_skip(gpus: tuple[Gpu, ...]) -> str | None:
     return None
 
 
-def _run(env: dict[str, str], start_only: bool) -> Run:
+def _run(env: dict[str, str], start_only: bool) -> ChildRun:
     source = Path(__file__).with_name("trial_program.py").read_text(encoding="utf-8")
     env = {**os.environ, **env, settings.PREALLOCATE: "false", "JAX_ENABLE_COMPILATION_CACHE": "false"}
     status, text = in_child(
@@ -69,7 +69,7 @@ def _run(env: dict[str, str], start_only: bool) -> Run:
     )
     said = r"\r?\nconvmagic-trial (.*)\n"
     facts = {key: value for line in re.findall(said, text) for key, value in json.loads(line).items()}
-    return Run(status, facts, re.sub(said, "", text))
+    return ChildRun(status, facts, re.sub(said, "", text))
 
 
 def _rejected_flags(log: str, flags: list[str]) -> list[str]:
@@ -88,7 +88,7 @@ def _mended(flag: str) -> str | None:
     return f"--{name}" if name.startswith("xla_") and flag != f"--{name}" else None
 
 
-def _outcome(run: Run) -> Trial:
+def _outcome(run: ChildRun) -> Trial:
     platform = run.facts.get("platform")
     if run.status is None:
         return Trial("hung", f"It had not finished after {TIME_LIMIT:.0f} s.", platform)

@@ -26,7 +26,7 @@ class Folder:
         os.replace(draft, self.file(f"{kind}-{os.getpid()}"))
 
     def texts(self, kind: str) -> dict[int, str]:
-        """By process, the oldest first."""
+        """The records of that kind, by process id, the oldest first."""
         found = {}
         entries = (entry for entry in os.scandir(self.path) if entry.name.startswith(f"{kind}-"))
         for entry in sorted(entries, key=lambda entry: entry.stat().st_mtime_ns):

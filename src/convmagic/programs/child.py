@@ -94,7 +94,7 @@ class Child:
 
     @property
     def kills_for_ram(self) -> int | None:
-        """That Linux has counted on this machine since the start."""
+        """How many processes Linux has killed for lack of RAM since the start, on the whole machine."""
         now = _kills_for_ram()
         return None if now is None or self._kills_before is None else now - self._kills_before
 
@@ -105,7 +105,7 @@ class Child:
         return False
 
     def _kill(self) -> None:
-        """With no signal that it could handle: a `finally` might save untrained weights over good ones."""
+        """Ends the program with SIGKILL, since a `finally` might save untrained weights over good ones."""
         import psutil
 
         for process in [root := psutil.Process(self.pid), *root.children(recursive=True)]:
@@ -172,7 +172,7 @@ def _accompany(folder: Folder, pipe: int, questions: int, answers: int) -> NoRet
 
 
 def _write(descriptor: int, data: bytes) -> bool:
-    """False once nobody reads."""
+    """Writes all of it. Returns False once nobody reads."""
     while data:
         try:
             data = data[os.write(descriptor, data) :]

@@ -12,23 +12,20 @@ import traceback
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from convmagic.probes.jax_private import CompileWatch
 from convmagic.programs import Folder
 from convmagic.steps import hooks
-from convmagic.watching.host import Host
-from convmagic.watching.sampler import Sampler
+from convmagic.watching.watched import WatchedHost
 
 if TYPE_CHECKING:
     from convmagic.model.evidence import Evidence
     from convmagic.steps.call import Call
-    from convmagic.steps.search import Version
-    from convmagic.watching.conv_guard import ConvGuard
+    from convmagic.steps.search import Variant
 
 _RELAY = 0.05  # seconds, for what XLA has just written to reach the log
 _MOST_PICTURES = 40
 
 
-class Program(Host):
+class ProgramHost(WatchedHost):
     def __init__(self, folder: str) -> None:
         super().__init__(vars(sys.modules["__main__"]))
         self._folder = Folder(folder)
@@ -39,21 +36,20 @@ class Program(Host):
         self._busy = threading.Lock()
         self._keep_stacks()
         os.register_at_fork(after_in_child=self._forked)
-        hooks.watch(self, True)
         if self._asked["checks"]:
             hooks.every_thread.listener = self._check
         elif self._asked["fits"]:
             hooks.every_thread.policy = hooks.Policy(self._asked["memory"], self._announce)
         else:
             hooks.every_thread.budget = self._asked["memory"]
-        CompileWatch(self._before_compiling, hooks.install)
-        Sampler(self).cell_began(True)
+        self.start_watching()
+        self.sampler.cell_began(True)
         # Whatever hook prints an error, this comes next: before JAX tidies up, and in multiprocessing's workers too.
         threading._register_atexit(self._at_exit)  # type: ignore[attr-defined]
         _hear_formatting(self._note_printed)
 
     def _keep_stacks(self) -> None:
-        """The file also says that this process has imported a framework."""
+        """Has a crash leave its stacks in a file. That the file exists says that a framework was imported."""
         stacks = os.open(self._folder.file(f"stacks-{os.getpid()}"), os.O_WRONLY | os.O_CREAT, 0o600)
         if not faulthandler.is_enabled():
             faulthandler.enable(stacks)
@@ -61,33 +57,20 @@ class Program(Host):
     def _forked(self) -> None:
         self._fitted, self._noted, self._busy = [], None, threading.Lock()
 
-    @functools.cached_property
-    def _guard(self) -> "ConvGuard":
-        from convmagic.watching.conv_guard import ConvGuard
+    def leave_behind(self, readings: dict[str, Any] | None) -> None:
+        if readings or self._has_readings:
+            self._folder.write("readings", readings)
+        self._has_readings = bool(readings)
 
-        return ConvGuard(self, saw_jax_start=True)
-
-    def _before_compiling(self) -> None:
-        def leave_behind(readings: dict[str, Any] | None) -> None:
-            if readings or self._has_readings:
-                self._folder.write("readings", readings)
-            self._has_readings = bool(readings)
-
-        try:
-            guard = self._guard
-        except Exception:  # as in an environment that cannot load what convmagic needs
-            return
-        guard.before_compiling(leave_behind)
-
-    def _announce(self, line: str, call: "Call", versions: "tuple[Version, Version]") -> None:
+    def _announce(self, line: str, call: "Call", variants: "tuple[Variant, Variant]") -> None:
         with contextlib.suppress(Exception):
             print(f"convmagic: {line}", file=sys.stderr, flush=True)
             if self._asked["draws"] and len(self._fitted) < _MOST_PICTURES:
                 from convmagic.model.stored import to_json
-                from convmagic.watching import checks
+                from convmagic.watching import call_plans
 
                 self._fitted.append(
-                    to_json(checks.before_and_after(self, line, call, *versions, self._asked["memory"]))
+                    to_json(call_plans.before_and_after(self, line, call, *variants, self._asked["memory"]))
                 )
                 self._folder.write("fitted", self._fitted)
 
@@ -96,13 +79,13 @@ class Program(Host):
         from convmagic.probes.attempts import attempt
         from convmagic.steps.call import Call
         from convmagic.steps.capture import is_large
-        from convmagic.watching import checks
+        from convmagic.watching import call_plans
 
         if not attempt(is_large, call := Call(jaxpr, lowering)):
             return
         try:
             with hooks.with_state(is_ours=True):
-                found = {"evidence": to_json(checks.of_call(self, call, self._asked["memory"]))}
+                found = {"evidence": to_json(call_plans.of_coming_call(self, call, self._asked["memory"]))}
         except Exception as error:
             found = {"error": {"call": call.name, "said": repr(error)}}
         for stream in (sys.stdout, sys.stderr):

@@ -119,7 +119,7 @@ def _transposes(found: Mismatch) -> list[Operand]:
 
 
 def _may_be_chance(found: Mismatch, moved: list[Operand]) -> bool:
-    """Deep in a network, a side is often as long as some layer is wide."""
+    """Whether the transpose may fit by chance. Deep in a network, a side often equals a layer's width."""
     x = found.input
     is_image = (found.wanted_channels or 0) <= 4 or _is_square(x.transposed(x.other_layout)) > _is_square(x)
     return moved == [x] and not is_image
@@ -136,7 +136,7 @@ def _transpose_fix(found: Mismatch, operands: list[Operand], then: str = "") -> 
 
 
 def _grey_batch(found: Mismatch) -> Fix | None:
-    """A library that takes single images reads a batch of grey ones as one."""
+    """For a batch of grey images, which a library that takes single images has read as one."""
     x = found.input
     if not x.whole or None in x.dims:
         return None

@@ -15,9 +15,9 @@ from convmagic.probes.attempts import attempt
 from convmagic.probes.exceptions import chain
 from convmagic.probes.frame_variables import Entry
 from convmagic.shapes import messages
-from convmagic.shapes.mismatch import Library, Mismatch, Operand, filter_labels, input_labels
+from convmagic.shapes.mismatch import ConvApi, Mismatch, Operand, filter_labels, input_labels
 
-_LAYER_MODULES: dict[str, Library] = {
+_LAYER_MODULES: dict[str, ConvApi] = {
     "flax.linen.linear": "linen",
     "flax.nnx.nn.linear": "nnx",
     "flax.nnx.nnx.nn.linear": "nnx",
@@ -68,7 +68,7 @@ def read(error: BaseException) -> Mismatch | None:
 
 
 def _is_users_own(error: BaseException) -> bool:
-    """An error that the user's code raises may quote a library's."""
+    """Whether a `raise` in the user's code made it. Such an error may quote a library's."""
     last = error.__traceback__
     while last and last.tb_next:
         last = last.tb_next
@@ -77,7 +77,7 @@ def _is_users_own(error: BaseException) -> bool:
 
 
 def _weighed(seen: Mismatch, said: Mismatch | None, message: str) -> Mismatch | None:
-    """Shapes speak for themselves. Two dtypes may be in order, as under autocast, so those need the error's word."""
+    """Decides the kind. Wrong shapes are proof, but two dtypes are fine under autocast, so those need `said`."""
     if kind := seen.disagreement:
         return replace(seen, kind=kind)
     if said and said.kind == "stored":
@@ -109,7 +109,7 @@ def _in_lax(entries: list[Entry]) -> Mismatch | None:
     if numbers is None or (len(x.dims) != len(w.dims) and len(numbers[0]) != sides + 2):
         # With wrong strides alone, the operands agree with each other.
         sides = len(x.dims) - 2 if len(x.dims) == len(w.dims) > 2 else sides
-        like: Library = "keras" if "conv_transpose" in calls else "jax"
+        like: ConvApi = "keras" if "conv_transpose" in calls else "jax"
         labels = input_labels(like, sides, sides + 2), filter_labels(like, sides)
     else:
         labels = _lax_labels(numbers[0], "NC", "bf"), _lax_labels(numbers[1], "OI", "oi")
@@ -128,7 +128,7 @@ def _lax_labels(spec: str | tuple[int, ...], theirs: str, ours: str) -> str:
 
 
 def _keras_layer(error: BaseException, name: str | None) -> Any:
-    """Keras takes most of its frames out of a traceback. One that is left, or a caller of that, has the layer."""
+    """Finds the layer in the frames that Keras has left in the traceback, or in their callers."""
     frames = [
         frame for link in (error, error.__context__) if link for frame, _ in traceback.walk_tb(link.__traceback__)
     ]
@@ -140,7 +140,7 @@ def _keras_layer(error: BaseException, name: str | None) -> Any:
 
 
 def _first_with_weights(layer: Any) -> Any:
-    """In a model, those before it only scale, crop or flip the images."""
+    """A model's first layer that has weights. Those before it only scale, crop or flip the images."""
     if not (hasattr(layer, "operations") or hasattr(layer, "_functional")):
         return layer
     return _first_with_weights(
@@ -177,7 +177,7 @@ def _in_torch_function(entries: list[Entry], error_type: type) -> Mismatch | Non
     return in_torch("torch.functional", given, int(function[-2]), "transpose" in function)
 
 
-def in_torch(library: Library, given: dict[str, Any], sides: int, transposed: bool) -> Mismatch:
+def in_torch(library: ConvApi, given: dict[str, Any], sides: int, transposed: bool) -> Mismatch:
     x, w = _operand("input", given["input"]), _operand("filter", given["weight"])
     x = replace(x, labels=input_labels(library, sides, len(x.dims)))
     w = replace(w, labels=filter_labels(library, sides, transposed))
@@ -192,7 +192,7 @@ def _is_conv_layer(frame: FrameType) -> bool:
     return any("Conv" in name for name in bases) and "ConvLocal" not in bases
 
 
-def _in_layer(frame: FrameType, library: Library, inner: Mismatch | None, said: Mismatch | None) -> Mismatch:
+def _in_layer(frame: FrameType, library: ConvApi, inner: Mismatch | None, said: Mismatch | None) -> Mismatch:
     """`inner` is what the layer passed on to JAX, after changing its input's rank."""
     scope = frame.f_locals
     layer = frame_variables.attributes(scope["self"])
@@ -231,7 +231,7 @@ def _in_layer(frame: FrameType, library: Library, inner: Mismatch | None, said: 
     return Mismatch("rank", library, x, w, int(groups), transposed)
 
 
-def _layer_name(frame: FrameType, library: Library, entries: list[Entry]) -> str:
+def _layer_name(frame: FrameType, library: ConvApi, entries: list[Entry]) -> str:
     layer = frame.f_locals["self"]
     if library == "haiku":
         return str(frame_variables.attributes(layer)["module_name"])

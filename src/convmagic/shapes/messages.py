@@ -4,7 +4,7 @@ import re
 from functools import cache
 
 from convmagic.model.convs import Place
-from convmagic.shapes.mismatch import Dims, Kind, Library, Mismatch, Operand, filter_labels, input_labels
+from convmagic.shapes.mismatch import ConvApi, Dims, Mismatch, MismatchKind, Operand, filter_labels, input_labels
 
 # Messages are matched without these, so that no wrapping or quoting hides one.
 _IGNORED = " \n'\"`\\"
@@ -24,7 +24,7 @@ _KERAS_LAYER = "of layer <layer> is incompatible with the layer:{1,2}"
 _TF_SHAPES = r".{0,600}? with input shapes: <x>, <w>"
 
 # <x> and <w> are the input's and the filter's shapes; a gap that _GAPS lacks is a number.
-_MESSAGES: tuple[tuple[Kind, Library, str], ...] = (
+_MESSAGES: tuple[tuple[MismatchKind, ConvApi, str], ...] = (
     ("channels", "jax", "rhs input feature dimension size, but <channels> // <groups> != <each>"),
     ("groups", "jax", "must divide lhs feature dimension size, but <groups> does not divide <channels>"),
     ("groups", "jax", "must be a multiple of feature_group_count, but <out> is not a multiple of <groups>"),
@@ -72,7 +72,7 @@ _MESSAGES: tuple[tuple[Kind, Library, str], ...] = (
 )
 _TORCH_TYPES = {"float": "float32", "double": "float64", "half": "float16", "bfloat16": "bfloat16", "byte": "uint8"}
 _TORCH_TYPES |= {"unsignedchar": "uint8", "long": "int64", "longint": "int64", "int": "int32", "short": "int16"}
-_LAYER_FILES: dict[str, Library] = {
+_LAYER_FILES: dict[str, ConvApi] = {
     "flax/nnx/nn/linear": "nnx", "flax/linen/linear": "linen", "equinox/nn/": "equinox", "haiku/_src/conv": "haiku",
 }  # fmt: skip
 _FRAME = r'(?m)^(?:File "(.{1,400}?)", line (\d{1,9}).*(?:\n(?!File )(.*))?|Cell In ?\[(\d{1,9})\], line (\d{1,9}))'
@@ -81,7 +81,7 @@ _LONGEST_TRACEBACK = 20_000
 
 
 def find(text: str, in_conv: bool = False) -> Mismatch | None:
-    """The last one in a clean text. `in_conv` says that a conv is known to have raised it."""
+    """The last mismatch in a clean text. `in_conv` says that a conv is known to have raised it."""
     packed = _pack(text)
     hits = [
         (match, kind, library)
@@ -125,8 +125,8 @@ def _traceback_before(text: str, packed_position: int) -> str:
     return text[max(end - _LONGEST_TRACEBACK, 0) : end].rpartition("Traceback (most recent call last)")[2]
 
 
-def _is_of_conv(kind: Kind, message: str, said: dict[str, str], before: str) -> bool:
-    """Dense, attention and other layers share some of these messages."""
+def _is_of_conv(kind: MismatchKind, message: str, said: dict[str, str], before: str) -> bool:
+    """Whether a conv raised it. Dense, attention and other layers share some of these messages."""
     if message.startswith("expectedscalar"):
         return bool(re.search(r"_conv_forward|F\.conv", before[-400:]))
     if "layer" not in said:
@@ -153,7 +153,7 @@ def _dtype(word: str) -> str:
     return _TORCH_TYPES.get(re.sub(r"^torch\.(?:cuda\.)?|^c10::|tensor$", "", word.lower()), word)
 
 
-def _mismatch(kind: Kind, library: Library, said: dict[str, str], stack: tuple[Place, ...]) -> Mismatch | None:
+def _mismatch(kind: MismatchKind, library: ConvApi, said: dict[str, str], stack: tuple[Place, ...]) -> Mismatch | None:
     number = {name: int(value) for name, value in said.items() if value.isdigit() and name not in ("x", "w")}
     groups, transposed = number.get("groups", 1), "transposed" in said
     x = _dims(said.get("x", "")) or (None,) * number.get("xrank", 0)

@@ -8,9 +8,9 @@ from typing import Literal
 from convmagic.model.convs import Conv, Place, Tensor
 
 # "stored": the saved parameters have another shape than the layer now needs. "layout": it runs, on swapped axes.
-Kind = Literal["rank", "channels", "groups", "dtype", "window", "stored", "layout"]
+MismatchKind = Literal["rank", "channels", "groups", "dtype", "window", "stored", "layout"]
 # "jax" and "torch.functional" take the filter as an array. The others keep it in a layer.
-Library = Literal["jax", "linen", "nnx", "equinox", "haiku", "torch", "torch.functional", "keras"]
+ConvApi = Literal["jax", "linen", "nnx", "equinox", "haiku", "torch", "torch.functional", "keras"]
 Dims = tuple[int | None, ...]
 _VARIABLE = r"""[\w.\[\]'"]+"""
 
@@ -56,8 +56,8 @@ class Operand:
 
 @dataclass(frozen=True)
 class Mismatch:
-    kind: Kind
-    library: Library
+    kind: MismatchKind
+    library: ConvApi
     input: Operand  # for "stored", the filter that the layer needs
     filter: Operand
     groups: int = 1
@@ -75,7 +75,7 @@ class Mismatch:
         return each and each * (1 if self.filter.labels.startswith("io") and self.transposed else self.groups)
 
     @property
-    def disagreement(self) -> Kind | None:
+    def disagreement(self) -> MismatchKind | None:
         """What the shapes alone show to be wrong."""
         if self.input.has_wrong_rank or self.filter.has_wrong_rank:
             return "rank"
@@ -86,7 +86,7 @@ class Mismatch:
         return "groups" if any(count and count % self.groups for count in split) else None
 
     def with_input_from(self, arguments: Mapping[str, Dims]) -> "Mismatch":
-        """Named after the one array of a call that has its shape. `arguments` has each one's code."""
+        """Names the input after the one argument that has its shape. `arguments` has the shapes by their code."""
         names = [name for name, dims in arguments.items() if dims == self.input.dims]
         is_known = len(names) == 1 and re.fullmatch(_VARIABLE, names[0])
         return replace(self, input=replace(self.input, name=names[0])) if is_known else self
@@ -109,7 +109,7 @@ class Mismatch:
         return {at for at, label in zip(axes, operand.labels, strict=False) if label in blamed.get(self.kind, "")}
 
 
-def input_labels(library: Library, sides: int, rank: int, channels_last: bool | None = None) -> str:
+def input_labels(library: ConvApi, sides: int, rank: int, channels_last: bool | None = None) -> str:
     """How the library reads an input of this rank. If it takes none, the axes that it usually gets."""
     spatial = "012345"[:sides]
     last = library in ("linen", "nnx", "haiku", "keras") if channels_last is None else channels_last
@@ -119,7 +119,7 @@ def input_labels(library: Library, sides: int, rank: int, channels_last: bool | 
     return "b" * (extra if extra in counts else counts[0]) + (f"{spatial}f" if last else f"f{spatial}")
 
 
-def filter_labels(library: Library, sides: int, transposed: bool = False) -> str:
+def filter_labels(library: ConvApi, sides: int, transposed: bool = False) -> str:
     spatial = "012345"[:sides]
     if library.startswith("torch") or library in ("jax", "equinox"):
         return f"{'io' if transposed and library.startswith('torch') else 'oi'}{spatial}"
@@ -127,7 +127,7 @@ def filter_labels(library: Library, sides: int, transposed: bool = False) -> str
 
 
 def in_trace(convs: Sequence[Conv], arguments: Mapping[str, Dims]) -> Mismatch | None:
-    """What JAX runs without a word: images on swapped axes, and a window that leaves no output.
+    """Finds the mistakes that JAX runs without an error: swapped axes, and a window that leaves no output.
 
     `convs` are in the call's order, and `arguments` has the shapes of the call's arrays by their code.
     """
@@ -155,7 +155,7 @@ def _looks_transposed(found: Mismatch) -> bool:
     return min(sides) >= 16 and (channels == 3 or (channels in (1, 4) and is_square))
 
 
-def _of_conv(kind: Kind, conv: Conv) -> Mismatch:
+def _of_conv(kind: MismatchKind, conv: Conv) -> Mismatch:
     x, w = _operand(conv.tensor("input")), _operand(conv.tensor("filter"))
     return Mismatch(kind, "jax", x, w, conv.groups or 1, layer=conv.layer, stack=conv.stack)
 

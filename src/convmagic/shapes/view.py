@@ -10,7 +10,7 @@ _MARK = "▲"
 
 
 def is_only_of_shapes(report: Report) -> bool:
-    """Then memory has not failed, and a plan for those shapes is no guide."""
+    """Whether shapes are all that is wrong. The card then leaves out the memory and the plan."""
     return report.evidence.mismatch is not None and {finding.topic for finding in report.findings} == {"call"}
 
 

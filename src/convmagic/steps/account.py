@@ -34,7 +34,7 @@ class Lifetime(NamedTuple):
 
 @dataclass(frozen=True)
 class Account:
-    """A moment is one operation, or one of a loop's body."""
+    """The stored values over time. Time counts in moments: one for each operation, also inside a loop's body."""
 
     program: Program
     lifetimes: list[Lifetime]
@@ -134,7 +134,7 @@ def flops(op: Op) -> int:
 
 
 def work_of(op: Op, stored: Collection[Value]) -> float:
-    """In float operations, with memory traffic converted. Its bodies' work is not in it."""
+    """An operation's work without its bodies', in float operations. Memory traffic is converted into those."""
     if op.estimate:
         return op.estimate.work
     return flops(op) + FLOPS_A_BYTE * sum(value.bytes for value in op.outputs if value in stored)

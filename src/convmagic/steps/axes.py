@@ -222,7 +222,7 @@ def _dot(op: Op) -> Iterator[Factor]:
 def _windowed(
     dims: Sequence[int | None], window: Window, length: int, reduction: str | None = None
 ) -> Iterator[Factor]:
-    """The first operand, of that length, is read through the window. A far reach would make every piece huge."""
+    """The axis of a first operand that is read through a window. None if it reaches so far that no piece is small."""
     if abs(window.pad) * 4 < length * window.dilation and window.size * 2 < length * window.dilation:
         yield Factor(dims, reduction, window, [Fraction(window.stride, window.dilation)] + [1] * (len(dims) - 1))
 
@@ -347,7 +347,7 @@ _RULES: dict[str, Callable[[Op], Iterable[Factor]]] = {
 
 
 def _reshape(op: Op, port: int, part: Part) -> Split | None:
-    """Both sides have as many elements before the axis begins, which says where it lies in the other."""
+    """Follows an axis through a reshape. As many elements come before it on both sides, which locates it."""
     if op.params["dimensions"] is not None:
         return None
     own, other = op.ports[port], op.ports[1 - port].shape
@@ -386,7 +386,7 @@ def links(op: Op) -> list[tuple[int, Value, int]]:
 
 
 def _through_bodies(op: Op, outer: dict[int, Part], given_shares: Collection[int] = ()) -> Split | None:
-    """Only if each piece can go through the whole loop by itself."""
+    """How a loop or a branch runs in pieces. None unless each piece can go through all of it by itself."""
     # Each loop around it asks again and again, so with nesting the time would grow as a power.
     known: dict[object, Split | None] = op.splits
     if (key := (frozenset(outer.items()), frozenset(given_shares))) not in known:
@@ -449,7 +449,7 @@ def _is_new(known: dict[Op, Split], op: Op) -> bool:
 def _shares(
     op: Op, inside: dict[Op, Split], joined: list[tuple[int, Value, int]], operands: Collection[int]
 ) -> set[Value] | None:
-    """None if something needs a sum before all pieces have added to it."""
+    """The values that hold one piece's share of a sum. None if something needs a sum before it is complete."""
     entering = {value for body in op.bodies for value in body.inputs}
     shares = {value for at, value, _ in joined if at in operands and value in entering}
     while True:

@@ -25,7 +25,7 @@ _KEEPS_DIMENSIONS = ("concatenate", "pad", "slice", "split", "tile")  # even one
 _MOVES_DIMENSIONS = (CONV, DOT, "broadcast_in_dim", "dynamic_slice", "gather", "reduce_sum", "scatter", "transpose")
 
 
-class _Run(NamedTuple):
+class _Examples(NamedTuple):
     """Where the examples lie in a value: in that dimension, `outer` times over, `count` of them."""
 
     value: Value
@@ -39,7 +39,7 @@ class Axis:
     call: Call
     inputs: tuple[int, ...]  # the largest first
     dim: int
-    runs: frozenset[_Run]
+    runs: frozenset[_Examples]
 
     @property
     def length(self) -> int:
@@ -54,7 +54,7 @@ class Axis:
 
     @cached_property
     def multiple(self) -> int:
-        """A part of the batch, such as a microbatch or a device's share, has to stay whole."""
+        """What a batch size must be a multiple of, so that a microbatch or a device's share stays whole."""
         parts = (self.length // math.gcd(self.length, own.count) for own in self.runs if self.length % own.count == 0)
         return math.lcm(self.shards, *parts)
 
@@ -65,7 +65,7 @@ class Axis:
 
     @property
     def staying(self) -> int:
-        """Forward convs and products that have its length, and would keep it if the batch grew."""
+        """Counts the forward convs and products that have the batch's length, but would not grow with it."""
         results = (op.outputs[0] for op in self.call.program.forward_ops() if op.name in (CONV, DOT))
         return sum(
             value.shape[:1] == (self.length,) and value.shape[2:] != () and value not in self.dims for value in results
@@ -75,14 +75,14 @@ class Axis:
         return lambda value: value.bytes * (length / self.length) ** len(self.dims.get(value, ()))
 
     def largest(self, need: Need, available: int) -> int:
-        """0 if even the smallest does not fit."""
+        """The largest batch that fits, or 0 if none does."""
         lengths = range(self.multiple, MOST + 1, self.multiple)
         return (
             bisect.bisect_right(lengths, available * _OWN_CHECK, key=lambda n: need.total(self.at(n))) * self.multiple
         )
 
     def resized(self, length: int) -> Call:
-        """Good only for its plan: a constant such as one over the batch size stays. Raises if it cannot be done."""
+        """The call at another batch size, good only for its plan: a constant such as 1/size stays. May raise."""
 
         def shape(value: Value) -> tuple[int, ...]:
             dims = self.dims.get(value, ())
@@ -154,7 +154,7 @@ def named(call: Call, option: str) -> Axis:
     return _axis(call, chosen, dim, _Follower(call.program).follow([(inputs[at], dim) for at in chosen])[0])
 
 
-def _axis(call: Call, inputs: list[int], dim: int, runs: frozenset[_Run]) -> Axis:
+def _axis(call: Call, inputs: list[int], dim: int, runs: frozenset[_Examples]) -> Axis:
     return Axis(call, tuple(sorted(inputs, key=lambda at: -call.program.inputs[at].bytes)), dim, runs)
 
 
@@ -167,7 +167,7 @@ def _is_stack(op: Op, value: Value) -> bool:
 
 
 class _Follower:
-    """Unlike a split, it goes on through what mixes the examples, and into every body."""
+    """Follows an input's axis through a program. Unlike a split, it goes on through what mixes the examples."""
 
     def __init__(self, program: Program) -> None:
         self._touching: dict[Value, list[tuple[Op, int]]] = defaultdict(list)
@@ -192,9 +192,9 @@ class _Follower:
                 self._twins[outside].append((inside, -stacked))
                 self._twins[inside].append((outside, stacked))
 
-    def follow(self, seeds: list[tuple[Value, int]]) -> tuple[frozenset[_Run], float]:
-        """Also says how like a batch the forward pass treats it, from 0 to 1."""
-        queue = [_Run(value, dim, 1, value.shape[dim]) for value, dim in seeds]
+    def follow(self, seeds: list[tuple[Value, int]]) -> tuple[frozenset[_Examples], float]:
+        """Where the axis lies in each value, and how much like a batch the forward pass treats it, from 0 to 1."""
+        queue = [_Examples(value, dim, 1, value.shape[dim]) for value, dim in seeds]
         seen, kinds, only_forwards = {own[:2] for own in queue}, {1.0}, queue[0].count == 1
         for own in queue:
             found = [own._replace(value=twin, dim=own.dim + shift) for twin, shift in self._twins[own.value]]
@@ -214,7 +214,7 @@ class _Follower:
         products = {op for own in queue for op, _ in self._touching[own.value] if op.name in (CONV, DOT)}
         return frozenset(queue), min(kinds - {_FEATURES} if len(products & self._forward) > 2 else kinds)
 
-    def _through(self, op: Op, port: int, own: _Run, kinds: set[float]) -> Iterator[_Run]:
+    def _through(self, op: Op, port: int, own: _Examples, kinds: set[float]) -> Iterator[_Examples]:
         if op.name == "reshape":
             yield from _reshaped(own, op.ports[1 - port])
         elif factor := next((factor for factor in factors(op) if factor.dims[port] == own.dim), None):
@@ -233,12 +233,12 @@ class _Follower:
                     yield own._replace(value=other, count=max(own.count * other.shape[own.dim] // size, 1))
 
 
-def _reshaped(own: _Run, other: Value) -> Iterator[_Run]:
+def _reshaped(own: _Examples, other: Value) -> Iterator[_Examples]:
     """Where a reshape cuts the batch in two, as into microbatches, the inner part is taken to grow."""
     end = math.prod(own.value.shape[: own.dim]) * own.outer * own.count
     for dim, size in enumerate(other.shape):
         before = math.prod(other.shape[:dim])
         if end <= before * size and (before < end or own.count == 1):
             outer = max(end // own.count // before, 1)
-            yield _Run(other, dim, outer, max(end // (before * outer), 1))
+            yield _Examples(other, dim, outer, max(end // (before * outer), 1))
             return

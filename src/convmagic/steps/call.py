@@ -21,8 +21,8 @@ from convmagic.steps.running import run
 
 _UNOPTIMISED = {"xla_backend_optimization_level": 0}  # only the buffers matter. For a GPU it would take longer.
 _UNTUNED = {"xla_gpu_autotune_level": 0}  # so no GPU memory is taken
-# XLA squeezes a program towards the whole pool, whatever else is in there, and not at every size.
-_UNSQUEEZED = {"xla_disable_hlo_passes": "rematerialization"}
+# XLA's own recomputation aims at the whole pool, whatever else is in there, and works only at some sizes.
+_NO_RECOMPUTING = {"xla_disable_hlo_passes": "rematerialization"}
 _PMAP = "_fun"  # from JAX 0.8, the name of every pmap's program
 
 
@@ -55,7 +55,7 @@ class Call:
 
     @property
     def is_jaxs_own(self) -> bool:
-        """Outside any jit, each of JAX's functions is a call by itself."""
+        """Whether it is one of JAX's own functions. Outside any jit, each of those is a call by itself."""
         return is_jaxs_own(self.jaxpr) or not (defined_at(self.jaxpr) or self.lowering.replicas)
 
     @property
@@ -81,7 +81,7 @@ class Call:
         return re.split(r"[\[.]", self.names[at])[0]
 
     def size_of(self, aval: Any) -> int:
-        """XLA shards the values later. One that has an argument's shape, or a sharded argument's length, follows it."""
+        """A value's bytes on one device. XLA shards later, so it is taken to follow an argument of like shape."""
         shape: tuple[int, ...] = getattr(aval, "shape", ())
         stacked = shape[1] if len(shape) > 2 else None  # a scan puts its own axis first
         split = (n for length, n in self._lengths.items() if shape and (shape[0] % length == 0 or stacked == length))
@@ -94,13 +94,13 @@ class Call:
         return self.stage(partial(run, program), self.avals)
 
     def stage(self, function: Callable[..., list[Any]], avals: list[Any]) -> Any:
-        """Its closed jaxpr. The user's Python has no part in it."""
+        """Traces a function of ours into a closed jaxpr. None of the user's Python runs."""
         axes = [(self.lowering.axis_name, self.lowering.replicas)] if self.lowering.replicas else None
         with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):  # whatever the user has set
             return jax.make_jaxpr(function, axis_env=axes)(*avals)
 
     def ask_xla(self, program: Program, on_gpu: bool) -> "Future[XlaPlan]":
-        """Lowers here and compiles in a thread, so that an interrupt is heard."""
+        """Asks XLA for a program's memory. It compiles in a thread, so that an interrupt is heard."""
         constants = _constants(program)  # as arguments, or lowering would copy them
         inputs = [*program.inputs, *constants]
         shardings = [*self.lowering.shardings, *[None] * len(constants)]
@@ -114,8 +114,8 @@ class Call:
         with warnings.catch_warnings(), hooks.with_state(is_ours=True):
             warnings.simplefilter("ignore")  # about unusable donations, which the real call will give
             lowered = function.lower(*structs)
-        unsqueezed = _UNSQUEEZED if release(jax.__version__) >= (0, 7) else {}
-        options = _UNTUNED | unsqueezed if on_gpu else _UNOPTIMISED | barrier_options()
+        as_written = _NO_RECOMPUTING if release(jax.__version__) >= (0, 7) else {}
+        options = _UNTUNED | as_written if on_gpu else _UNOPTIMISED | barrier_options()
 
         def plan() -> XlaPlan:
             stats = lowered.compile(options).memory_analysis()
@@ -132,7 +132,7 @@ def barrier_options() -> dict[str, Any]:
 
 
 def failed_call(error: BaseException) -> Call | None:
-    """The one that the error names, since it may have failed after it returned, or else the one that raised it."""
+    """The call that the error names, since a call can fail after it returns, or else the one that raised it."""
     if named := re.search(r"executable_name='(?:p?jit|pmap).([^']*)'", str(error)):
         return call_named(named[1])
     calls, fingerprint = reversed(list(hooks.lowered.items())), hooks.fingerprint(error)
@@ -140,7 +140,7 @@ def failed_call(error: BaseException) -> Call | None:
 
 
 def call_named(name: str) -> Call | None:
-    """The newest."""
+    """The newest call of that name."""
     calls = (Call(*pair) for pair in reversed(list(hooks.lowered.items())))
     return next((call for call in calls if call.name == name or same_name(call.lowering.name, name)), None)
 

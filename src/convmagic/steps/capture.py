@@ -130,7 +130,7 @@ def _traced(function: Callable[..., Any], arguments: Arguments) -> tuple[Any, St
 
 
 def _step_in(closed: Any, arguments: Arguments, is_whole: bool) -> Captured | None:
-    """The one jitted call that stands for the trace, unlike a backbone and its head, or gradients and their update."""
+    """The one jitted call that does the work. None if several share it, as a backbone and its head do."""
     jaxpr = inner(closed)
     given = {id(var): at for at, var in enumerate(jaxpr.invars)}
     constants = dict(zip(map(id, jaxpr.constvars), closed.consts, strict=False))
@@ -166,14 +166,14 @@ def _trains(call: Call) -> bool:
 
 
 def _is_step(call: Call) -> bool:
-    """Unlike making a key or scaling a batch."""
+    """Whether it does real work, unlike making a key or scaling a batch."""
     if _trains(call) or any(op.name in (CONV, DOT) for op in call.program.every_op()):
         return True
     return not call.is_jaxs_own and account(call.program).peak >= hooks.SMALL
 
 
 def is_large(call: Call) -> bool:
-    """A program's own call that is worth a plan. One that only draws its first weights is not."""
+    """Whether it is a program's own call, and worth a plan. One that only draws the first weights is not."""
     usage, names = account(call.program), {op.name for op in call.program.every_op()}
     only_draws = "random_bits" in names and names.isdisjoint((CONV, DOT, "scan", "while"))
     return usage.peak - usage.fixed() >= hooks.SMALL and not (only_draws or call.is_jaxs_own)

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from convmagic.logs.convs import op_names
-from convmagic.logs.convs.gradients import name_gradients
+from convmagic.logs.convs import naming
 from convmagic.model.evidence import Conv, Shape
 from convmagic.steps.axes import links
 from convmagic.steps.call import Call
@@ -23,7 +22,7 @@ Layers = dict[Op, str]
 def find_convs(call: Call, is_jitted: bool = True) -> list[Conv]:
     layers = layers_of(call)
     found = list(_walk(call.program, "", 1, is_jitted))
-    convs = name_gradients([conv for _, conv in found])
+    convs = naming.name_gradients([conv for _, conv in found])
     # A filter's gradient does not read the filter, but it has its forward conv's input.
     by_input: dict[object, set[str | None]] = defaultdict(set)
     for (op, _), conv in zip(found, convs, strict=True):
@@ -44,7 +43,7 @@ def find_convs(call: Call, is_jitted: bool = True) -> list[Conv]:
 
 
 def layers_of(call: Call) -> Layers:
-    """NNX and Equinox leave no names in a trace, so a product is called after its weights.
+    """Each operation's layer. NNX and Equinox leave no names in a trace, so a product goes by its weights.
 
     An operation between layers, such as an activation, goes with the layer that made its largest operand.
     """
@@ -55,7 +54,7 @@ def layers_of(call: Call) -> Layers:
     def visit(program: Program, around: str) -> None:
         for op in program.ops:
             scope = "/".join(filter(None, [around, str(op.scope)]))
-            own = re.sub(r"convmagic\.fit\.\d*/?", "", op_names.layer(scope + "/") or "")
+            own = re.sub(r"convmagic\.fit\.\d*/?", "", naming.layer(scope + "/") or "")
             if len(op.inputs) == 1 and op.inputs[0] in weights and op.outputs:  # cast or transposed
                 weights[op.outputs[0]] = weights[op.inputs[0]]
             before = next((made[v] for v in sorted(op.inputs, key=lambda v: -v.bytes) if v in made), "")
@@ -110,7 +109,7 @@ def _conv(op: Op, scope: str, repeats: int, filter_maker: Op | None) -> Conv:
         dilation=tuple(map(int, params["rhs_dilation"])),
         groups=int(max(params["feature_group_count"], params["batch_group_count"])),
         op_name=op_name,
-        layer=op_names.layer(op_name),
+        layer=naming.layer(op_name),
         stack=op.stack,
         failed=False,
         grouped_by_vmap=bool(folded) and params["feature_group_count"] > 1 and "vmap(" in scope,

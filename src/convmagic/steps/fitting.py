@@ -21,7 +21,7 @@ from convmagic.steps import hooks
 from convmagic.steps.call import Call
 from convmagic.steps.hooks import Lowering, Policy
 from convmagic.steps.need import room
-from convmagic.steps.search import Version, as_written, search
+from convmagic.steps.search import Variant, as_written, search
 
 _SPARE = 0.98  # of what is available, since the next batch and the last results come and go
 _LESS = 0.7  # of the room for temporaries, at each retry
@@ -75,7 +75,7 @@ class Fitted:
         return self if instance is None else types.MethodType(self, instance)
 
     def __reduce__(self) -> Any:
-        """As a decorator it has taken its function's name, under which pickle would look for that."""
+        """Pickles by name if it is a decorator, since pickle would look for its function under that name."""
         name = getattr(self, "__qualname__", "")
         module: Any = sys.modules.get(getattr(self, "__module__", ""))
         is_named = functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), module) is self
@@ -83,17 +83,17 @@ class Fitted:
 
 
 def program_for(jaxpr: Any, lowering: Lowering, retries: int) -> Any:
-    """The same jaxpr if it fits. A fault of ours leaves it so too."""
+    """The jaxpr to compile: a fitted one, or the same one if that fits or if fitting fails."""
     known, key = _decided.setdefault(jaxpr, {}), (lowering.policy, lowering.shardings, lowering.donated)
     if key not in known or known[key][0] < retries:
         try:
-            version, can_retry = _decide(Call(jaxpr, lowering), retries)
+            variant, can_retry = _decide(Call(jaxpr, lowering), retries)
         except Exception as error:
-            version, can_retry, said = None, False, str(error).strip().partition("\n")[0][:200]
+            variant, can_retry, said = None, False, str(error).strip().partition("\n")[0][:200]
             _warn(
                 f"convmagic.fit cannot transform {lowering.name} ({type(error).__name__}: {said}). It runs as written."
             )
-        known[key] = retries, version.jaxpr if version and version.changes else None, can_retry
+        known[key] = retries, variant.jaxpr if variant and variant.changes else None, can_retry
     hooks.this_thread.was_fitted = known[key][2]
     return known[key][1] or jaxpr
 
@@ -102,8 +102,8 @@ def budget_within(available: int) -> int:
     return int(available * _SPARE)
 
 
-def _decide(call: Call, retries: int) -> tuple[Version | None, bool]:
-    """Also says whether less memory is worth a try, if this version should fail."""
+def _decide(call: Call, retries: int) -> tuple[Variant | None, bool]:
+    """Chooses the variant to run, and says whether a smaller one is worth a try if that should fail."""
     if (policy := call.policy) is None:
         return None, False
     policy.met_a_call |= not call.is_jaxs_own
@@ -121,24 +121,24 @@ def _decide(call: Call, retries: int) -> tuple[Version | None, bool]:
         _warn(f"convmagic.fit has no reading of the memory, so {call.name} runs as written. Give it memory=.")
         return None, False
     aim = int(fixed + (min(budget, before) - fixed) * _LESS**retries) if retries else budget
-    version = search(call, plain, aim, asks_xla=True)
-    if (need := version.need.total()) > budget:
-        _warn(shortfall(call, version, budget))
-    elif version.changes and policy.announce:
-        plain, about = version.instead_of or plain, "about " * (not version.need.is_confirmed)
+    variant = search(call, plain, aim, asks_xla=True)
+    if (need := variant.need.total()) > budget:
+        _warn(shortfall(call, variant, budget))
+    elif variant.changes and policy.announce:
+        plain, about = variant.instead_of or plain, "about " * (not variant.need.is_confirmed)
         line = f"{call.name} now needs {about}{size(need)} instead of about {size(plain.need.total())}. "
-        policy.announce(f"{line}It {version.description}, for {version.cost}.", call, (plain, version))
-    return version, need <= aim and not is_shared
+        policy.announce(f"{line}It {variant.description}, for {variant.cost}.", call, (plain, variant))
+    return variant, need <= aim and not is_shared
 
 
-def shortfall(call: Call, version: Version, budget: int) -> str:
-    need, most = sizes_apart(version.need.total(), budget)
+def shortfall(call: Call, variant: Variant, budget: int) -> str:
+    need, most = sizes_apart(variant.need.total(), budget)
     lead = f"convmagic.fit cannot bring this step within {most}: {call.name} needs {need} at the least."
-    return f"{lead} {obstacle(version, budget)}"
+    return f"{lead} {obstacle(variant, budget)}"
 
 
-def obstacle(version: Version, budget: int) -> str:
-    fixed, op = version.need.account.fixed(), version.obstacle
+def obstacle(variant: Variant, budget: int) -> str:
+    fixed, op = variant.need.account.fixed(), variant.obstacle
     if op is None or fixed > budget * 0.9:
         return f"Its arguments and results alone take {size(fixed)}."
     where = f" at {op.source}" if op.source else ""
@@ -155,7 +155,7 @@ def _agreed(call: Call, budget: int) -> int:
 
 
 def _warn(message: str) -> None:
-    """At the user's own line."""
+    """Warns at the user's own line."""
     places = (Place(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe()))
     warnings.warn(
         message, RuntimeWarning, stacklevel=next((at for at, place in enumerate(places, 1) if place.is_users), 1)

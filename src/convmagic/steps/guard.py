@@ -149,7 +149,7 @@ def _file_watch() -> FileWatch:
 
 
 def spare_generators(values: Iterable[Any], placeholders: bool) -> None:
-    """Stopping inside a generator would end it, so that happens before. Only a loader runs, and with real values."""
+    """Stops before a generator is read, since stopping inside would end it. Only a data loader may run."""
     waiting = [value for value in _reachable(values) if type(value) is GeneratorType and value.gi_frame]
     if waiting and (placeholders or any(map(_may_train_or_write, _reachable(waiting)))):
         raise Stopped("take from a generator that may train or write")
@@ -162,7 +162,7 @@ def _may_train_or_write(value: Any) -> bool:
 
 
 def _reachable(values: Iterable[Any]) -> Iterator[Any]:
-    """Through containers, iterators, and the user's own objects and functions. None of their Python runs."""
+    """Walks containers, iterators, and the user's own objects and functions. None of their Python runs."""
     queue, seen = list(values), set[int]()
     for value in queue:
         kind = type(value)
@@ -205,19 +205,19 @@ def callers(frame: FrameType, entry: FrameType) -> list[FrameType]:
 
 
 def in_a_generator(frames: list[FrameType]) -> bool:
-    """Such as a data loader's, which an exception would end for good. A context manager's does not count."""
+    """Whether an exception would end a generator, such as a data loader. A context manager's does not count."""
     generators = (frame for frame in frames if frame.f_code.co_flags & inspect.CO_GENERATOR)
     return any(frame.f_back and frame.f_back.f_globals is not vars(contextlib) for frame in generators)
 
 
 @functools.lru_cache(4096)
 def _is_users(file: str) -> bool:
-    """With the code of a typed call, and that which a dataclass generates. Equinox's only builds its modules."""
+    """Whether it is the user's code. A typed call counts, and so does the code that a dataclass generates."""
     return not file.startswith(("<frozen", "<generated")) and (file.startswith("<") or Place(file, 0).is_users)
 
 
 def _library_of(kind: type) -> str:
-    """A user's own class may have the method from its base."""
+    """The first module among a class's bases that is not the notebook, where its methods may come from."""
     return next((name for name in map(_module_of, kind.__mro__) if name != "__main__"), "builtins")
 
 
@@ -237,7 +237,7 @@ def _takes_a_real_model_apart(frame: FrameType) -> bool:
 
 @functools.lru_cache(4096)
 def _own_variables(code: CodeType) -> frozenset[str]:
-    """Those that only ever hold a container of its own making. Any other may be a second name for the user's state."""
+    """The local variables that only ever hold a new container. Any other may be an alias of the user's state."""
     count = code.co_argcount + code.co_kwonlyargcount
     is_new = code.co_name in ("__init__", "__post_init__", "setup")
     made, others = set(code.co_varnames[:is_new]), set(code.co_varnames[is_new:count])
@@ -252,7 +252,7 @@ def _own_variables(code: CodeType) -> frozenset[str]:
 
 @functools.lru_cache(4096)
 def _catches_everything(code: CodeType) -> bool:
-    """A loop that tries again after any exception would never let the check end."""
+    """Whether it has a bare except. A loop that retries after any exception would never let the check end."""
     instructions = list(dis.get_instructions(code))
     handlers = {own.argval for own in instructions if own.opname == "SETUP_FINALLY"}  # before Python 3.11
     is_bare = (

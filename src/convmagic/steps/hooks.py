@@ -24,7 +24,7 @@ class Policy:
     """Fit what needs more than `memory`, or than is available. JAX keeps the programs of each policy apart."""
 
     def __init__(self, memory: int | None = None, announce: Callable[..., None] | None = None) -> None:
-        """`announce` is given a fitted call's line, the call, and its versions before and after."""
+        """`announce` is given a fitted call's line, the call, and its variants before and after."""
         self.memory, self.announce, self.met_a_call = memory, announce, False
 
 
@@ -55,7 +55,7 @@ class _Thread(threading.local):
     was_fitted = False
 
 
-class _Process:
+class _EveryThread:
     """What `convmagic run` asks of every call."""
 
     policy: Policy | None = None
@@ -64,7 +64,7 @@ class _Process:
 
 
 EVERY_CALL = Policy(announce=lambda line, *_: print(f"convmagic: {line}"))
-every_thread = _Process()
+every_thread = _EveryThread()
 marks: dict[str, Policy] = {}  # by the name of the scope that a fitted function leaves in an outer trace
 lowered: "weakref.WeakKeyDictionary[Any, Lowering]" = weakref.WeakKeyDictionary()  # by jaxpr, the newest last
 raised: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()  # by jaxpr, of its last error
@@ -124,7 +124,7 @@ def current_policy() -> Policy | None:
 
 
 def fingerprint(error: BaseException) -> int:
-    """Keeping the error would keep its frames' arrays, and its id alone may be a later error's."""
+    """Identifies an error without keeping it, and so its frames' arrays. Its id alone may be reused."""
     return hash((id(error), str(error)))
 
 
@@ -146,7 +146,7 @@ def _wrap(owner: Any, name: str, hook: Callable[..., Any]) -> None:
 
 
 def _without_hooks(entry: TracebackType | None) -> TracebackType | None:
-    """So that an error looks as it always does."""
+    """Takes the hooks' frames out of a traceback, so that an error looks as it always does."""
     while entry and entry.tb_frame.f_globals is globals():
         entry = entry.tb_next
     return entry

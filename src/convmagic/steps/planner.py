@@ -23,8 +23,8 @@ from convmagic.steps.convs import find_convs, layers_of
 from convmagic.steps.fitting import budget_within
 from convmagic.steps.need import Need, XlaPlan, room
 from convmagic.steps.picture import with_picture
-from convmagic.steps.search import Version, as_written, search
-from convmagic.steps.ways_out import Typed, WaysOut, donation
+from convmagic.steps.search import Variant, as_written, search
+from convmagic.steps.ways_out import TypedCall, WaysOut, donation
 
 _WEIGHTS, _MOMENTS, _BATCH = "parameters and other state", "optimiser state", "batch"
 _MOMENT = r"(?i)(?:\b|_)opt(?:\b|_|imi[sz]er|state)|\.(?:mu|nu|trace)\b"
@@ -37,14 +37,10 @@ class Planner:
     """`memory` is that of another GPU to plan for. Raises CallError for a `batch_option` that does not apply."""
 
     def __init__(
-        self,
-        captured: Captured,
-        text: str,
-        typed: Typed | None = None,
-        batch_option: str | None = None,
-        memory: int | None = None,
+        self, call: Call, typed: TypedCall | None = None, batch_option: str | None = None, memory: int | None = None
     ) -> None:
-        self._captured, self._call, self._typed, self._memory = captured, captured.call, typed, memory
+        self._call, self._typed, self._memory = call, typed, memory
+        self._captured, text = (typed.captured, typed.text) if typed else (Captured(call), call.name)
         self._axis = batch.named(self._call, batch_option) if batch_option else attempt(batch.find, self._call)
         self._plan = Plan(text, "gpu" if memory else self._call.platform, imagined=bool(memory))
         self._on_gpu = self._plan.platform == "gpu"
@@ -52,7 +48,7 @@ class Planner:
         self._asks_xla = self._call.platform == self._plan.platform
 
     def picture(self, evidence: Evidence) -> Plan:
-        """For a call that has just failed: nothing is compiled, so it comes at once."""
+        """The plan of a call that has just failed. Nothing is compiled, so it comes at once."""
         need = as_written(self._call, self._on_gpu).need
         if evidence.program_bytes and (temporary := evidence.program_bytes + (evidence.program_arguments or 0)):
             fixed = need.account.fixed()
@@ -61,7 +57,7 @@ class Planner:
         self._settle(self._call, need)
         return self._plan
 
-    def plan(self, evidence: Evidence, so_far: Callable[[str, Evidence], None]) -> Evidence:
+    def plan(self, evidence: Evidence, so_far: Callable[[str, Evidence], None] = lambda *_: None) -> Evidence:
         """`so_far` is given the present step, and what is known before it."""
         if self._memory:
             described = Gpu(0, "as described", None, self._memory, 0, self._memory, 0)
@@ -82,7 +78,7 @@ class Planner:
         except Exception as error:  # the convs and the estimate are worth showing without the rest
             lead = "XLA did not confirm the estimate" if self._plan.estimate else "There is no memory plan"
             self._note(f"{lead} ({type(error).__name__}: {str(error).strip().partition(chr(10))[0][:160]}).")
-            # Only the compiler knows what this version fuses, and whether cuDNN can start.
+            # Only the compiler knows what this version of XLA fuses, and whether cuDNN can start.
             said = read_log("", str(error)).messages
             evidence = replace(evidence, messages=tuple(s for s in said if s.means(Unsupported, DriverFull)))
         return replace(evidence, plan=self._plan)
@@ -143,26 +139,26 @@ class Planner:
         plan = replace(self._plan, need=need.total(), planned=need.planned(), estimate=not need.is_confirmed)
         self._plan = with_picture(plan, need, groups, layers_of(call))
 
-    def _plan_as_fitted(self, plain: Version, budget: int) -> None:
-        version = search(self._call, plain, budget, self._asks_xla)
-        if version.changes:
-            self._draw(version)
-        note = f"The call is fitted: it {version.description}" + f", for {version.cost}" * bool(version.changes)
+    def _plan_as_fitted(self, plain: Variant, budget: int) -> None:
+        variant = search(self._call, plain, budget, self._asks_xla)
+        if variant.changes:
+            self._draw(variant)
+        note = f"The call is fitted: it {variant.description}" + f", for {variant.cost}" * bool(variant.changes)
         self._note(f"{note}.")
         self._plan = replace(self._plan, batch=self._batch())
 
-    def _draw(self, version: Version) -> Plan:
-        call = Call(version.jaxpr, self._call.lowering, self._call.names)
-        call.program = version.need.account.program
-        self._settle(call, version.need)
-        if version.changes:
+    def _draw(self, variant: Variant) -> Plan:
+        call = Call(variant.jaxpr, self._call.lowering, self._call.names)
+        call.program = variant.need.account.program
+        self._settle(call, variant.need)
+        if variant.changes:
             self._plan = replace(self._plan, turn=None)  # the passes take turns
         return self._plan
 
-    def pictures(self, evidence: Evidence, budget: int | None, *versions: Version) -> list[Plan]:
+    def pictures(self, evidence: Evidence, budget: int | None, *variants: Variant) -> list[Plan]:
         available = self._find_room(evidence)
         self._plan = replace(self._plan, available=budget or available)
-        return list(map(self._draw, versions))
+        return list(map(self._draw, variants))
 
     # The batch
 
@@ -174,7 +170,7 @@ class Planner:
         return Batch(names, axis.dim + bool(self._call.lowering.replicas), axis.length * mapped, axis.shards * mapped)
 
     def _plan_near_the_limit(self, need: Need, available: int) -> "tuple[int, Future[XlaPlan]] | None":
-        """Beside the call's own plan, unless that will say as much."""
+        """Asks XLA about the largest batch that may fit, unless the call's own batch is near enough to it."""
         if (axis := self._axis) is None or not self._asks_xla:
             return None
         length = axis.largest(replace(need, scale=1), available)
@@ -211,7 +207,7 @@ class Planner:
         return need
 
     def _largest_image(self, axis: batch.Axis, need: Need, available: int) -> tuple[int, ...] | None:
-        """What grows with the batch is taken to grow with the area too."""
+        """The largest image that fits alone. What grows with the batch is taken to grow with the area too."""
         sides = self._sides()
         for longest in range(max(sides, default=0) // _SIDE_STEP * _SIDE_STEP, 0, -_SIDE_STEP):
             image = [max(n * longest // max(sides) // _SIDE_STEP * _SIDE_STEP, min(n, _SIDE_STEP)) for n in sides]

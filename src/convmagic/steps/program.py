@@ -81,7 +81,7 @@ class Change(NamedTuple):
 
 
 class Estimate(NamedTuple):
-    """Of an operation that a rewrite has made, and that JAX has yet to trace."""
+    """The memory and work of an operation that a rewrite has made, and that JAX has yet to trace."""
 
     scratch: int
     work: float
@@ -117,7 +117,7 @@ class Op:
 
     @property
     def traceback(self) -> Any:
-        """JAX traces its own functions once, so their equations do not know who has called them."""
+        """Where the user's code called it. JAX traces its own functions once, so those go by their caller's."""
         return (self.caller or self.equation).source_info.traceback
 
     @property
@@ -143,7 +143,7 @@ class Program:
                 yield from body.every_op()
 
     def forward_ops(self) -> Iterator[Op]:
-        """A body's operations do not know that they are part of a backward one."""
+        """The operations of the forward pass. It skips backward ones' bodies, which are not marked themselves."""
         for op in (op for op in self.ops if not op.backward):
             yield op
             for body in op.bodies:
@@ -183,11 +183,11 @@ def read(closed: Any, size_of: SizeOf = whole_bytes, shardings: Sequence[Any] = 
     inputs = [Value(var.aval, size_of(var.aval)) for var in inner(closed).invars]
     for value, sharding in zip(inputs, shardings, strict=False):
         value.sharding = sharding
-    reader = _Reader(size_of)
+    reader = _JaxprReader(size_of)
     return Program(inputs, reader.ops, reader.open(closed, inputs, None, False)).pruned()
 
 
-class _Reader:
+class _JaxprReader:
     def __init__(self, size_of: SizeOf) -> None:
         self._size_of, self._statement = size_of, 0
         self._caller: Any = None
@@ -317,7 +317,7 @@ def scan_parts(op: Op) -> tuple[int, int]:
 
 
 def can_rebuild(op: Op) -> bool:
-    """A branch for another platform may not compile on this one, which only JAX's own cond knows."""
+    """Whether its bodies can be replaced. Not a cond by platform, whose other branches may not compile here."""
     return op.name in _BODIES and op.apply is None and not op.params.get("branches_platforms")
 
 

@@ -28,14 +28,14 @@ _RECOMPUTED = Change("makes activations anew for the backward pass")
 
 
 @dataclass(frozen=True)
-class Version:
+class Variant:
     """A program with the call's results."""
 
     jaxpr: Any
     need: Need
     work: float = 1.0  # against the call as written
     changes: tuple[Change, ...] = ()
-    instead_of: "Version | None" = None  # the call as written, with XLA's plan if that was asked for
+    instead_of: "Variant | None" = None  # the call as written, with XLA's plan if that was asked for
 
     @property
     def description(self) -> str:
@@ -56,27 +56,27 @@ class Version:
         return usage.moments[min(int(usage.curve().argmax()), len(usage.moments) - 1)][-1] if usage.moments else None
 
 
-def as_written(call: Call, on_gpu: bool) -> Version:
-    return Version(call.jaxpr, Need(account(call.program, call.donated), on_gpu))
+def as_written(call: Call, on_gpu: bool) -> Variant:
+    return Variant(call.jaxpr, Need(account(call.program, call.donated), on_gpu))
 
 
-def search(call: Call, plain: Version, budget: int, asks_xla: bool) -> Version:
-    """The quickest version that needs at most `budget`, or else the smallest that it finds."""
+def search(call: Call, plain: Variant, budget: int, asks_xla: bool) -> Variant:
+    """The quickest variant that needs at most `budget`, or else the smallest that it finds."""
 
     asked: dict[tuple[str, ...], Need] = {}  # by the kinds of change
 
-    def confirmed(version: Version) -> Version:
-        if version.need.is_confirmed or not asks_xla:
-            return version
-        kinds, own = tuple(change.words for change in version.changes), version.need
+    def confirmed(variant: Variant) -> Variant:
+        if variant.need.is_confirmed or not asks_xla:
+            return variant
+        kinds, own = tuple(change.words for change in variant.changes), variant.need
         # For a GPU, asking takes nearly as long as the real compilation.
         is_smaller = own.on_gpu and kinds in asked and own.account.peak < asked[kinds].account.peak
         if is_smaller and (bound := own.judged_by(asked[kinds])).total() <= budget:
-            return replace(version, need=bound)
+            return replace(variant, need=bound)
         plan = attempt(lambda: call.ask_xla(own.account.program, own.on_gpu).result())
         if plan:
             own = asked[kinds] = own.confirmed(plan)
-        return replace(version, need=own)
+        return replace(variant, need=own)
 
     if budget * _NEAR[0] < plain.need.total() < budget * _NEAR[1] * 1.5:
         plain = confirmed(plain)
@@ -86,29 +86,29 @@ def search(call: Call, plain: Version, budget: int, asks_xla: bool) -> Version:
     room = (budget - fixed) * _FIRST_AIM if budget > fixed else fixed * _SMALL_BESIDE
     if not plain.need.on_gpu:  # other programs want RAM too, and a CPU gains nothing from huge pieces
         room = min(room, max(room / 2, GIB))
-    too_little, too_much, quickest = 0.0, 0.0, 0.0  # the last two are of the last version that was too big
+    too_little, too_much, quickest = 0.0, 0.0, 0.0  # the last two are of the last variant that was too big
     with hooks.with_state(is_ours=True):
         for _ in range(_MOST_AIMS):
-            version, reached = _within(call, plain, Goal(fixed + room, call.donated, plain.need.on_gpu, two_sides=True))
-            if version.changes and (version.need.total() < budget * _NEAR[1] or not reached):
-                version = confirmed(version)
-            best = min(best, version, key=lambda own: (max(own.need.total(), budget), own.work))
-            if reached and version.need.total() > budget:
-                too_much, quickest = room, version.work
+            variant, reached = _within(call, plain, Goal(fixed + room, call.donated, plain.need.on_gpu, two_sides=True))
+            if variant.changes and (variant.need.total() < budget * _NEAR[1] or not reached):
+                variant = confirmed(variant)
+            best = min(best, variant, key=lambda own: (max(own.need.total(), budget), own.work))
+            if reached and variant.need.total() > budget:
+                too_much, quickest = room, variant.work
             else:
                 too_little = room
             is_good = best.need.total() <= budget and best.work <= quickest * _ABOUT_AS_QUICK
             if is_good or not too_much or budget <= fixed:
                 break
-            used = min(version.need.account.peak - fixed, room)
-            room = used * (budget - fixed) / max(version.need.total() - fixed, 1) * _CLOSER
+            used = min(variant.need.account.peak - fixed, room)
+            room = used * (budget - fixed) / max(variant.need.total() - fixed, 1) * _CLOSER
             room = (too_little + too_much) / 2 if too_little else room
     return replace(best, instead_of=plain)
 
 
-def _within(call: Call, plain: Version, goal: Goal) -> tuple[Version, bool]:
-    """Also says whether the account has reached the goal."""
-    version, usage, has_reached, promised = plain, plain.need.account, False, None
+def _within(call: Call, plain: Variant, goal: Goal) -> tuple[Variant, bool]:
+    """Rewrites in rounds towards the goal. Returns the variant, and whether its account has reached that."""
+    variant, usage, has_reached, promised = plain, plain.need.account, False, None
     for number in range(_MOST_ROUNDS):
         start = with_own_thresholds(usage.program)
         found = _least_work(start, replace(goal, two_sides=False) if number else goal)
@@ -118,19 +118,19 @@ def _within(call: Call, plain: Version, goal: Goal) -> tuple[Version, bool]:
         if found.program is start or is_stuck:
             break
         promised = found.work / usage.work if to_come else promised
-        work, jaxpr = version.work * (found.work - to_come) / max(usage.work, 1), call.staged(found.program)
+        work, jaxpr = variant.work * (found.work - to_come) / max(usage.work, 1), call.staged(found.program)
         usage = goal.account(program := call.read(jaxpr))
         is_one_gpu = goal.on_gpu and not any(call.lowering.shardings)
         if is_one_gpu and (faster := with_grouped_gradients_split(program)) is not program:
             usage = goal.account(call.read(jaxpr := call.staged(faster)))
-        need, changes = Need(usage, goal.on_gpu), _changes(version.changes, found.program)
-        version = Version(jaxpr, need.with_room_to_tune() if set(changes) - {_RECOMPUTED} else need, work, changes)
+        need, changes = Need(usage, goal.on_gpu), _changes(variant.changes, found.program)
+        variant = Variant(jaxpr, need.with_room_to_tune() if set(changes) - {_RECOMPUTED} else need, work, changes)
         if has_reached:
             break
-    if promised and not (has_reached and version.work <= promised * _ABOUT_AS_QUICK):
-        both = (version, has_reached), _within(call, plain, replace(goal, two_sides=False))
+    if promised and not (has_reached and variant.work <= promised * _ABOUT_AS_QUICK):
+        both = (variant, has_reached), _within(call, plain, replace(goal, two_sides=False))
         return min(both, key=lambda own: (0, own[0].work) if own[1] else (1, own[0].need.total()))
-    return version, has_reached
+    return variant, has_reached
 
 
 def _changes(earlier: tuple[Change, ...], program: Program) -> tuple[Change, ...]:

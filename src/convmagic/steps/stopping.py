@@ -20,7 +20,7 @@ _TOUCHED = 0.9  # the least share of a plan's RAM that a program writes to. Linu
 
 
 def reason_to_stop(executable: Any, stats: Any, args: Sequence[Any], budget: int | None) -> str | None:
-    """In XLA's own words, so that programs which catch its error catch this one."""
+    """The error's text, or None if it may fit. It is in XLA's words, so that handlers of those catch it too."""
     device, block = executable.local_devices()[0], stats.temp_size_in_bytes
     need = block + stats.output_size_in_bytes - stats.alias_size_in_bytes
 
@@ -50,7 +50,7 @@ def reason_to_stop(executable: Any, stats: Any, args: Sequence[Any], budget: int
 
 
 def _exceeds_gpu(device: Any, need: int, block: int) -> bool:
-    """A program's temporaries are one block."""
+    """Whether the GPU certainly lacks `need` bytes, of which the temporaries are one `block`."""
     own = device.memory_stats() or {}
     if need <= own.get("largest_free_block_bytes", 0):
         return False

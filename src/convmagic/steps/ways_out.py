@@ -13,24 +13,25 @@ from convmagic.probes.references import package_of
 from convmagic.steps.account import signature
 from convmagic.steps.batch import Axis
 from convmagic.steps.call import Call
-from convmagic.steps.capture import Arguments
+from convmagic.steps.capture import Arguments, Captured
 from convmagic.steps.fitting import obstacle
 from convmagic.steps.need import Need
 from convmagic.steps.program import CONV, DOT, Value
-from convmagic.steps.search import Version
+from convmagic.steps.search import Variant
 
 _WORTH_OFFERING = 0.95  # of the present need
 _WORTH_ACCUMULATING = 1.5  # of the time as written. A fitted step that is slower than this has a rival.
 
 
 @dataclass(frozen=True)
-class Typed:
+class TypedCall:
     """The call as the user has it."""
 
+    text: str
     name: str | None  # of its function, if that is a variable or an attribute
     function: Any
     arguments: Arguments
-    is_jit: bool
+    captured: Captured
 
     @property
     def variable(self) -> str | None:
@@ -54,23 +55,23 @@ class WaysOut:
     call: Call
     need: Need
     available: int
-    typed: Typed | None
+    typed: TypedCall | None
 
     @property
     def _trains(self) -> bool:
         return any(op.backward for op in self.call.program.every_op())
 
     def ranked(self, *options: Option | None) -> tuple[Option, ...]:
-        """Those that are enough by themselves first, and otherwise as given."""
+        """The useful options: those that are enough by themselves first, and otherwise in the given order."""
         useful = [own for own in options if own and (own.fits or own.need < self.need.total() * _WORTH_OFFERING)]
         return tuple(sorted(useful, key=lambda option: not option.fits))
 
-    def fit(self, version: Version) -> Option | None:
-        if not version.changes:
+    def fit(self, variant: Variant) -> Option | None:
+        if not variant.changes:
             return None
-        change, need = f"It {version.description}.", version.need.total()
-        change += f" {obstacle(version, self.available)}" * (need > self.available)
-        cost = f"{version.cost.capitalize()}. The results stay the same."
+        change, need = f"It {variant.description}.", variant.need.total()
+        change += f" {obstacle(variant, self.available)}" * (need > self.available)
+        cost = f"{variant.cost.capitalize()}. The results stay the same."
         return self._option(
             "recompute", "Make it fit", need, change, cost, FitCalls(self.typed.variable if self.typed else None).lines
         )
@@ -88,7 +89,7 @@ class WaysOut:
         return self._option("donate", "Donate the arguments", need, change, cost, code)
 
     def _donating(self, arrays: set[str]) -> str | None:
-        if not (typed := self.typed) or not typed.is_jit or not typed.name or self.call.mapped:
+        if not (typed := self.typed) or not typed.captured.is_direct or not typed.name or self.call.mapped:
             return None
         name, library = typed.name, package_of(type(typed.function))
         if library == "equinox":
@@ -109,8 +110,8 @@ class WaysOut:
         module = "nnx" if library == "flax" else "jax"
         return f"{'from flax ' * (module == 'nnx')}import {module}\n{name} = {module}.jit({name}{given})"
 
-    def accumulate(self, batch: Batch, fitted: Version | None) -> Option | None:
-        """Only where the exact way is slow, as with batch norm."""
+    def accumulate(self, batch: Batch, fitted: Variant | None) -> Option | None:
+        """Offers to accumulate gradients, but only where the exact way is slow, as with batch norm."""
         is_slow = fitted and (fitted.work > _WORTH_ACCUMULATING or fitted.need.total() > self.available)
         if not (self._trains and batch.largest and is_slow) or batch.largest >= batch.size:
             return None

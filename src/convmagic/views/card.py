@@ -32,7 +32,7 @@ def origin_note(evidence: Evidence) -> str | None:
 def saved_card(
     report: Report, twin_id: str = "", has_cells: bool = False, note: str | None = None, status: Status | None = None
 ) -> str:
-    """Needs no kernel and no JavaScript. While its live twin shows, that hides it by `twin_id`."""
+    """The card that a notebook saves, which needs no kernel. The live card, its twin, hides it by `twin_id`."""
     if note is None and report.evidence.has_buttons and any(fix.automatic for fix in report.fixes):
         when = f" of {report.evidence.time[:16].replace('T', ' ')}" if report.evidence.time else ""
         said = tag("p.aside", f"This is a record{when}. Its commands work only in the kernel that showed it.")
@@ -51,7 +51,7 @@ def one_line(report: Report) -> str:
 
 
 def live_card(report: Report | None, has_cells: bool = False) -> str:
-    """Without a report it has only a status."""
+    """The widget's HTML. Without a report it shows only a status."""
     slots = join(
         tag("div", data_slot="status", role="status", tabindex="-1"), tag("div", data_slot="unsaved", tabindex="-1")
     )
@@ -59,7 +59,7 @@ def live_card(report: Report | None, has_cells: bool = False) -> str:
 
 
 def log_fold(title: str, log: str, live: bool = False) -> Html:
-    """The live card is saved with the widget's state, so card.js fills in its log."""
+    """The folded log. A live card leaves it to card.js, or the widget's saved state would hold it twice."""
     lines = plural(log.rstrip("\n").count("\n") + 1, "line")
     return tag(
         "details.log",

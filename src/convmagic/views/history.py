@@ -15,7 +15,7 @@ _LINE = 14  # pixels, for a label
 _EARLIER = 0.3  # of the width, for all that came before a short rise
 _ONE_SAMPLE = 1.0  # seconds. A longer span is many samples that were alike.
 
-Figure = Callable[[Sample], int | None]
+Series = Callable[[Sample], int | None]
 _LONGEST_NAME = 80
 _BOX = (
     "box-sizing:border-box;max-width:820px;margin:6px 0;padding:6px 12px;border-left:3px solid #d98e04;"
@@ -35,7 +35,7 @@ class _Lane(NamedTuple):
 
 
 def history_plot(history: History | None, tall: bool = False) -> Html | None:
-    """56 px high, or 140 if `tall`. None until there is a stretch of time to show."""
+    """Draws the history 56 px high, or 140 if `tall`. None until there is a stretch of time to show."""
     if history is None or not history.samples or history.samples[-1].time - history.samples[0].time < 1:
         return None
     samples, now, height = history.samples, history.samples[-1], (9 if tall else 3) * _LINE
@@ -46,7 +46,7 @@ def history_plot(history: History | None, tall: bool = False) -> Html | None:
     shows_limit = now.limit is not None and now.limit <= lane.most
     strong, pale = _OWN[history.framework]
 
-    def area(read: Figure, lane: _Lane, colour: str, opacity: float = 1) -> Html | None:
+    def area(read: Series, lane: _Lane, colour: str, opacity: float = 1) -> Html | None:
         points = _outline(samples, read, lane, split)
         if not points:
             return None
@@ -94,7 +94,7 @@ def _usual(samples: Sequence[Sample], share: float) -> int:
 
 
 def _start_of_short_rise(samples: Sequence[Sample]) -> float | None:
-    """On an even axis, a minute's leak after hours of calm would look like a step."""
+    """When a recent, short rise began. It gets most of the axis, or it would look like a step."""
     usual, reached = _usual(samples, 0.5), max(sample.low for sample in samples[-3:])
     if reached - usual < reached / 50:
         return None
@@ -105,7 +105,7 @@ def _start_of_short_rise(samples: Sequence[Sample]) -> float | None:
 
 
 def _own_lane(samples: Sequence[Sample], top: int, bottom: int) -> _Lane:
-    """From zero to the limit, unless that would flatten a change."""
+    """The vertical axis: from zero to the limit, unless that would flatten a change."""
     peak, limit = max(sample.high for sample in samples), samples[-1].limit
     base, reached = _usual(samples, 0.1), max(sample.low for sample in samples[-3:])
     most = max(peak, limit) if limit and (peak > limit / 3 or peak <= base * 1.1) else max(peak * 1.1, 1)
@@ -113,7 +113,7 @@ def _own_lane(samples: Sequence[Sample], top: int, bottom: int) -> _Lane:
     return _Lane(top, bottom, base - (most - base) / 4 if is_flattened else 0, most)
 
 
-def _outline(samples: Sequence[Sample], read: Figure, lane: _Lane, split: float | None) -> list[tuple[float, float]]:
+def _outline(samples: Sequence[Sample], read: Series, lane: _Lane, split: float | None) -> list[tuple[float, float]]:
     first, last = samples[0].time, samples[-1].time
 
     def x(time: float) -> float:

@@ -53,7 +53,7 @@ def _without(words: Mapping[str, str], text: str) -> str:
 
 
 def script(conv: Conv) -> str | None:
-    """None if the conv's shapes are not all known."""
+    """A script that runs the same conv, or None if its shapes are not all known."""
     x, w, y = (conv.tensor(role) for role in ("input", "filter", "output"))
     if not (x.shape and w.shape and y.shape and conv.dim_labels and conv.stride and conv.padding):
         return None

@@ -8,16 +8,16 @@ from pathlib import Path
 from markupsafe import Markup
 
 Html = Markup  # text that is escaped already
-Child = str | Iterable["Child"] | None
+Content = str | Iterable["Content"] | None
 
 
-def join(*children: Child) -> Html:
-    """Quotes need no escape outside attributes, and a saved notebook is easier to search without."""
+def join(*children: Content) -> Html:
+    """Joins HTML and escapes plain text. Quotes stay as they are, so that a saved notebook can be searched."""
     texts = (child if isinstance(child, str) else join(*child) for child in children if child is not None)
     return Html("".join(text if isinstance(text, Html) else html.escape(text, quote=False) for text in texts))
 
 
-def tag(selector: str, *children: Child, **attributes: str | bool | None) -> Html:
+def tag(selector: str, *children: Content, **attributes: str | bool | None) -> Html:
     """`tag("p.note", text, data_id="1")` gives `<p class="cm-note" data-id="1">…</p>`."""
     name, *classes = selector.split(".")
     given = {"class": " ".join(f"cm-{c}" for c in classes) or None, **attributes}

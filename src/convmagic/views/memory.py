@@ -1,7 +1,7 @@
 """The card's memory section."""
 
 from convmagic.model.evidence import Evidence, Holder
-from convmagic.model.memory_parts import Device, Part, devices_at_failure
+from convmagic.model.memory_parts import Device, MemoryPart, devices_at_failure
 from convmagic.model.messages import HostFull, PoolFull
 from convmagic.model.units import plural, size
 from convmagic.views.history import history_plot
@@ -25,7 +25,7 @@ Readings = list[tuple[str, Device]]  # each with its moment
 
 
 def moment(evidence: Evidence) -> str:
-    """When its readings were taken."""
+    """The word for when the readings were taken."""
     return "check" if evidence.origin in ("check", "watch") else "failure"
 
 
@@ -101,7 +101,7 @@ def _legend(device: Device) -> Html:
     )
 
 
-def _swatch(part: Part) -> Html:
+def _swatch(part: MemoryPart) -> Html:
     return tag("span.swatch", Html("&nbsp;"), style=_paint(part, "display:inline-block;width:10px"))
 
 
@@ -154,7 +154,7 @@ def _request(request: int, total: int) -> Html:
     return join(tag("div.reading", tag("span.aside", "Wanted"), bar), said)
 
 
-def _paint(part: Part, style: str) -> str:
+def _paint(part: MemoryPart, style: str) -> str:
     return f"{style};background-color:{_COLOURS[part.key]}"
 
 

@@ -43,7 +43,7 @@ def _over_time(history: History) -> Html:
 
 
 def _fitted(fitting: Fitting) -> Html:
-    """Each picture has its own scale, since the second would be a flat line on the first's."""
+    """Draws a call before and after. Each has its own scale, or the second would be a flat line."""
     sections = (
         tag("section", tag("h4", title, tag("span.aside", f" {size(plan.planned)}")), picture(plan), fold)
         for title, plan in (("Before, as written", fitting.before), ("After, fitted", fitting.after))

@@ -51,7 +51,7 @@ def plan_section(plan: Plan | None, in_notebook: bool) -> Html | None:
 
 
 def picture(plan: Plan) -> Html | None:
-    """Bars, since an untrusted notebook loses SVG."""
+    """Draws the step's memory as bars, since an untrusted notebook loses SVG."""
     if not plan.curve:
         return None
     limit = plan.available if plan.available and plan.available < 4 * max(plan.curve) else None

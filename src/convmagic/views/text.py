@@ -17,7 +17,7 @@ from convmagic.views.plan import plan_lines
 
 
 def printable(text: str) -> str:
-    """Control characters in a log or a process name would drive the terminal."""
+    """Replaces control characters, with which a log or a process name could control the terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", text)
 
 

@@ -41,7 +41,7 @@ def bug_report(report: Report) -> str:
 
 
 def shareable(evidence: Evidence, log: str) -> tuple[Report, int]:
-    """Diagnosed anew, so that no sentence quotes what was taken out. Also returns how many lines that was."""
+    """The report without private text, and the count of lines left out. A new diagnosis quotes none of them."""
     text, left_out = understood(log)
     text = fold_repeats(without_locations(text))
     if len(text) > _LOG_CAP:
@@ -88,7 +88,7 @@ def _mismatch_without_code(found: Mismatch) -> Mismatch:
 
 
 def _plan_without_code(plan: Plan) -> Plan:
-    """An argument goes by the code that was typed for it."""
+    """Takes the code out of a plan, also from the arguments' names, which are what was typed for them."""
 
     def named(shares: tuple[Share, ...]) -> tuple[Share, ...]:
         return tuple(replace(own, name=_without_arguments(own.name), parts=named(own.parts)) for own in shares)

@@ -25,7 +25,7 @@ _WAITS_FOR_A_CONV_FROM = (0, 12)  # before that, any compilation starts cuDNN
 class ConvGuard:
     def __init__(self, host: Host, saw_jax_start: bool) -> None:
         self._host = host
-        self._had_room = self._had_cause = not saw_jax_start  # for JAX to start cuDNN, in an earlier compilation
+        self._had_room = self._needed_cudnn = not saw_jax_start  # in an earlier compilation
         self.last_death: Evidence | None = None  # the previous kernel's, if it died for lack of room
 
     def before_compiling(self, leave_behind: Callable[[dict[str, Any] | None], None]) -> None:
@@ -42,7 +42,7 @@ class ConvGuard:
             raise jax_private.runtime_error(f"RESOURCE_EXHAUSTED: {reason}")
         if not self._had_room and _DIES_FROM <= release(frameworks.jax_version()) < _WAITS_FOR_A_CONV_FROM:
             self._had_room = not tight or attempt(cuda.cudnn_can_start, program.gpu) is not False
-        self._had_cause |= program.may_use_cudnn
+        self._needed_cudnn |= program.may_use_cudnn
         if program.text:
             self.last_death = None  # cuDNN starts now, so a later conv does not meet what killed the last kernel
 
@@ -62,7 +62,7 @@ class ConvGuard:
         version = release(frameworks.jax_version())
         if version < _DIES_FROM or (version < _WAITS_FOR_A_CONV_FROM and self._had_room):
             return False
-        if self._had_cause and cuda.cudnn_has_run():  # alone, that may be PyTorch, whose handle is no use to JAX
+        if self._needed_cudnn and cuda.cudnn_has_run():  # alone, that may be PyTorch, whose handle is no use to JAX
             return False
         return must_convolve(program.module()) and cuda.cudnn_can_start(program.gpu or 0) is False
 
@@ -90,7 +90,7 @@ def _as_json(readings: Evidence) -> dict[str, Any]:
 
 
 def _free_memory(ordinal: int) -> int | None:
-    """Or a lower bound, where that is plenty."""
+    """That GPU's free memory. Where every GPU has plenty, the quicker reading of the least stands in."""
     least = nvml.least_free()
     if least is None or least >= LEAST_ROOM:
         return least

@@ -11,8 +11,7 @@ from convmagic.logs.reader import read_log
 from convmagic.model import settings
 from convmagic.model.evidence import Evidence, Gpu, LogMessage, Place
 from convmagic.model.gpu_memory import LIBRARIES
-from convmagic.model.meanings import Fault
-from convmagic.model.messages import GpuError, LibraryFailed
+from convmagic.model.messages import Fault, GpuError, LibraryFailed
 from convmagic.model.report import Report
 from convmagic.model.stored import from_json
 from convmagic.model.units import size
@@ -40,13 +39,13 @@ class Remains(NamedTuple):
 
 
 def explain(remains: Remains) -> Report | None:
-    """None for a kernel that was merely killed, and for a crash that has nothing to do with a framework."""
+    """Explains a kernel's death. None if it was merely killed, or if no framework had a part in the crash."""
     evidence = _evidence(remains)
     return diagnosis.diagnose(evidence, remains.words + remains.stacks) if evidence else None
 
 
 def of_program(remains: Remains) -> tuple[Evidence, str]:
-    """With its log. That it crashed is known."""
+    """The evidence and the log of a program that is known to have crashed."""
     log = remains.words + remains.stacks
     evidence = _evidence(remains) or Evidence(env=settings.relevant(os.environ))
     first, _, stacks = log.partition(SIGNAL)[2].partition("\n")

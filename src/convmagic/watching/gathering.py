@@ -15,22 +15,12 @@ from convmagic.logs.reader import read_log
 from convmagic.model import settings
 from convmagic.model.evidence import Evidence, Framework, Place, Trial
 from convmagic.model.history import History
-from convmagic.model.meanings import Caution
-from convmagic.model.messages import DriverFull, Figure, HostFull, PoolFull, Unsupported
+from convmagic.model.messages import Caution, Detail, DriverFull, HostFull, PoolFull, Unsupported
 from convmagic.model.report import Report
-from convmagic.probes import (
-    arrays,
-    exceptions,
-    frameworks,
-    gpus,
-    install,
-    program,
-    system,
-    torch_convs,
-    trial,
-)
+from convmagic.probes import arrays, exceptions, frameworks, gpus, install, program, system, torch_convs, trial
 from convmagic.probes.attempts import attempt
 from convmagic.shapes.mismatch import Mismatch
+from convmagic.steps import hooks
 from convmagic.watching import memory_record
 from convmagic.watching.host import Host
 from convmagic.watching.source import UserCode
@@ -88,7 +78,7 @@ def of_mismatch(host: Host, found: Mismatch) -> Evidence:
 
 
 def of_failed_import(host: Host, error: BaseException) -> Evidence | None:
-    """Of a framework whose parts do not go together. That raises any kind of error."""
+    """For an error while a framework is imported. Parts that do not go together can raise any kind."""
     loading = (f.f_globals.get("__name__") for f, _ in exceptions.frames(error) if f.f_code.co_name == "<module>")
     if not {"jax", "torch", "tensorflow"}.intersection(loading):
         return None
@@ -98,7 +88,7 @@ def of_failed_import(host: Host, error: BaseException) -> Evidence | None:
 
 
 def of_setup(host: Host) -> Evidence:
-    """Neither starts JAX nor takes GPU memory."""
+    """Reads the installation and the memory. It neither starts JAX nor takes GPU memory."""
     found = install.read_install(host.env_at_start)
     return replace(_readings(host), origin="check", jax_version=found.packages.get("jax"), install=found)
 
@@ -129,7 +119,7 @@ def around_call(host: Host, arguments: Collection[str]) -> Evidence:
 
 
 def of_now(host: Host) -> Evidence:
-    """Starts no framework, and takes no GPU memory."""
+    """Reads the memory and its history, for --watch. It starts no framework, and takes no GPU memory."""
     evidence = replace(_readings(host), origin="watch")
     history = attempt(memory_record.fullest_history, host, evidence.gpus)
     gpu = history.gpu if history else evidence.gpu.ordinal if evidence.gpu else None
@@ -138,11 +128,11 @@ def of_now(host: Host) -> Evidence:
 
 
 def of_warnings(host: Host, log: str) -> Evidence:
-    """From the log of a cell that passed, and so got past whatever else that holds."""
+    """Reads the warnings of a cell that passed. Any failure in its log is one that it got over."""
     said = read_log(log, is_live=True)
     recent = (attempt(program.recent_convs) if said.convs else None) or []
     convs = UserCode(host).with_user_places(replace(matching.with_origin(c, recent), failed=None) for c in said.convs)
-    messages = tuple(message for message in said.messages if message.means(Caution, Figure))
+    messages = tuple(message for message in said.messages if message.means(Caution, Detail))
     return Evidence(origin="warning", framework=said.framework, messages=messages, convs=convs)
 
 
@@ -156,6 +146,19 @@ def of_cpu_start(host: Host, log: str) -> Evidence | None:
     return (
         replace(evidence, messages=read_log(log).messages) if evidence.install and evidence.install.gpu_count else None
     )
+
+
+def _with_picture(evidence: Evidence, host: Host, error: BaseException) -> Evidence:
+    """Adds the failed call's memory. One of JAX's own functions, called outside a jit, has nothing to show or fit."""
+    from convmagic.steps.call import failed_call  # late, since these import JAX
+    from convmagic.steps.planner import Planner
+
+    if (call := failed_call(error)) is None or call.is_jaxs_own:
+        return evidence
+    plan = Planner(call).picture(evidence)
+    plan = replace(plan, available=evidence.reading(Detail.BUDGET) or plan.available)
+    could_fit = hooks.can_fit() and sum(value.bytes for value in call.program.outputs) < (plan.available or math.inf)
+    return replace(evidence, plan=UserCode(host).placed_plan(plan), step=call.name if could_fit else None)
 
 
 def _readings(host: Host) -> Evidence:
@@ -183,27 +186,11 @@ def _with_program(evidence: Evidence, link: BaseException, request: int | None) 
     return replace(evidence, convs=convs, program_bytes=found.allocates, program_arguments=found.arguments)
 
 
-def _with_picture(evidence: Evidence, host: Host, link: BaseException) -> Evidence:
-    """Of the failed call. One of JAX's own functions, called outside a jit, has nothing to show or to fit."""
-    from convmagic.steps import hooks
-    from convmagic.steps.call import failed_call
-    from convmagic.steps.capture import Captured
-    from convmagic.steps.planner import Planner
-
-    if (call := failed_call(link)) is None or call.is_jaxs_own:
-        return evidence
-    plan = Planner(Captured(call), call.name).picture(evidence)
-    plan = replace(plan, available=evidence.reading(Figure.BUDGET) or plan.available)
-    could_fit = hooks.can_fit() and sum(value.bytes for value in call.program.outputs) < (plan.available or math.inf)
-    placed = UserCode(host).placed(replace(evidence, convs=(), plan=plan))
-    return replace(evidence, plan=placed.plan, step=call.name if could_fit else None)
-
-
 def watch_report(host: Host) -> Report:
     evidence = of_now(host)
     return Report(evidence, notes=evidence.gaps, all_clear=checklist.summary(evidence))
 
 
 def current_history(host: Host, evidence: Evidence) -> History | None:
-    """For a live card's plot. A failure's stays as it was. It reads nothing, so any thread may call it often."""
+    """The history for a live card's plot, which moves on only under --watch. Any thread may call this often."""
     return memory_record.fullest_history(host) if evidence.origin == "watch" else evidence.history

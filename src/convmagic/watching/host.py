@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 class Host:
-    """As it stands, this is a plain Python program. A notebook overrides what it does otherwise."""
+    """The defaults are those of a plain Python program. A notebook overrides what it does otherwise."""
 
     def __init__(self, namespace: dict[str, Any] | None = None, hidden: Mapping[str, Any] | None = None) -> None:
         self.namespace = {} if namespace is None else namespace  # the user's global variables
@@ -19,7 +19,7 @@ class Host:
         self.env_at_start: Mapping[str, str] | None = None  # of JAX, if anyone saw that
 
     def cells(self, as_typed: bool = True) -> Sequence[str]:
-        """By execution count. Unless `as_typed`, they are the Python that their magics became."""
+        """The cells' text by execution count. Unless `as_typed`, magics appear as the Python that they became."""
         return ()
 
     def attempts(self) -> "tuple[Attempt, ...]":

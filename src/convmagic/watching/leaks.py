@@ -30,13 +30,15 @@ _LEAST_GROWTH = 0.03  # of the room, from one weighing to the next
 
 def find_climb(history: History) -> Climb | None:
     """The steady climb that is nearest to being a leak, if any is half-way there."""
-    climbs = [climb for climb in (*_climbs(history, "running"), *_climbs(history, "cells")) if ripeness(climb) >= 0.5]
+    climbs = [climb for climb in (*_climbs(history, "running"), *_climbs(history, "cells")) if leak_score(climb) >= 0.5]
     # Where both clocks see it, the user thinks in cells.
-    return max(climbs, key=lambda climb: (ripeness(climb) >= 1, climb.clock == "cells", ripeness(climb)), default=None)
+    return max(
+        climbs, key=lambda climb: (leak_score(climb) >= 1, climb.clock == "cells", leak_score(climb)), default=None
+    )
 
 
-def ripeness(climb: Climb, has_variable: bool = True) -> float:
-    """From 1, it is a leak."""
+def leak_score(climb: Climb, has_variable: bool = True) -> float:
+    """How far a climb has gone towards counting as a leak, which it does from 1."""
     if climb.clock == "running" and climb.length >= _SLOW:
         return climb.progress / _FAR_IF_SLOW
     return climb.progress / (_FAR if has_variable else _FAR_WITHOUT_A_VARIABLE)
@@ -87,7 +89,7 @@ def _climbs(history: History, clock: Literal["running", "cells"]) -> Iterator[Cl
 
 
 def _starts(times: list[float], shortest: float) -> Iterator[float]:
-    """Of ever shorter stretches up to now."""
+    """The starting times of ever shorter stretches that end now."""
     at = 0
     while times[-1] - times[at] >= shortest:
         yield times[at]
@@ -115,7 +117,7 @@ class LeakWatch:
         self._loaded_at = -1.0
 
     def warning(self, history: History, in_a_cell: bool) -> dict[str, str] | None:
-        """An output, once for each leak."""
+        """The warning to show, by MIME type. Each leak gets one."""
         leak = self._leak(history, in_a_cell) if history.samples else None
         return {"text/plain": leak_text(leak), "text/html": leak_html(leak)} if leak else None
 
@@ -138,7 +140,7 @@ class LeakWatch:
         return leak
 
     def _weigh(self, history: History, climb: Climb) -> Leak | None:
-        """None while it is too early to speak."""
+        """Compares the variables' sizes at two points of the climb. None while it is too early to warn."""
         time, key = history.samples[-1].time, (history.framework, history.gpu)
         first = self._weighings.get(key)
         # One from before this climb says nothing of it.
@@ -146,10 +148,10 @@ class LeakWatch:
             self._weighings[key] = _Weighing(time, climb.level, self._sizes(history.gpu))
             return None
         growth = climb.level - first.level
-        if ripeness(climb, not first.found_none) < 1 or growth < (climb.limit - climb.start) * _LEAST_GROWTH:
+        if leak_score(climb, not first.found_none) < 1 or growth < (climb.limit - climb.start) * _LEAST_GROWTH:
             return None
         name, share = growing_variable(first.sizes, self._sizes(history.gpu), growth)
-        if name or ripeness(climb, has_variable=False) >= 1:
+        if name or leak_score(climb, has_variable=False) >= 1:
             return Leak(history, climb, name, share)
         self._weighings[key] = first._replace(found_none=True)
         return None

@@ -13,19 +13,19 @@ from convmagic.probes import frameworks, gpus
 from convmagic.probes.attempts import attempt
 from convmagic.watching.host import Host
 
-Framework = Literal["jax", "torch"]
+Sampled = Literal["jax", "torch"]  # the frameworks whose memory can be read
 
 
 class MemoryRecord:
     def __init__(self, clocks: Callable[[], tuple[float, float, int]]) -> None:
         """`clocks` gives a Sample's time, running and cells."""
         self._clocks = clocks
-        self.histories: dict[tuple[Framework, int], History] = {}
-        self._peaks: dict[tuple[Framework, int], int | None] = {}
+        self.histories: dict[tuple[Sampled, int], History] = {}
+        self._peaks: dict[tuple[Sampled, int], int | None] = {}
         self._env: dict[str, str] | None = None  # that JAX started with
 
     def sample(self) -> list[History]:
-        """Returns those that it added to."""
+        """Adds a sample to the history of each GPU in use, and returns those histories."""
         on_jax = attempt(frameworks.jax_pools) or {}
         if not on_jax and attempt(frameworks.torch_cuda) is None:
             return []
@@ -33,7 +33,7 @@ class MemoryRecord:
             self._env = settings.relevant(dict(os.environ))
         added = []
         for gpu in gpus.read_gpus(sizes_only=True):
-            started: dict[Framework, object] = {"jax": gpu.ordinal in on_jax, "torch": gpu.torch_reserved}
+            started: dict[Sampled, object] = {"jax": gpu.ordinal in on_jax, "torch": gpu.torch_reserved}
             for framework, has_started in started.items():
                 if has_started or (framework, gpu.ordinal) in self.histories:
                     peak = _peak(framework, gpu)
@@ -42,7 +42,7 @@ class MemoryRecord:
         self.histories = self.histories | {(history.framework, history.gpu): history for history in added}
         return added
 
-    def up_to(self, framework: Framework, gpu: Gpu, peak: int | None) -> History:
+    def up_to(self, framework: Sampled, gpu: Gpu, peak: int | None) -> History:
         """The history so far, and then this reading."""
         history = self.histories.get((framework, gpu.ordinal)) or History(framework, gpu.ordinal)
         evidence = Evidence(framework=framework, env=self._env or {}, jax_version=frameworks.jax_version())
@@ -67,17 +67,17 @@ class MemoryRecord:
 
 
 def history_up_to(host: Host, evidence: Evidence, ordinal: int) -> History | None:
-    """Ends with the evidence's own reading."""
+    """That GPU's history, which ends with the evidence's own reading."""
     record, gpu = host.memory, next(gpu for gpu in evidence.gpus if gpu.ordinal == ordinal)
     if record is None or evidence.framework not in ("jax", "torch"):
         return None
-    framework: Framework = "jax" if evidence.framework == "jax" else "torch"
+    framework: Sampled = "jax" if evidence.framework == "jax" else "torch"
     history = record.up_to(framework, gpu, _peak(framework, gpu))
     return history if history.samples else None
 
 
 def fullest_history(host: Host, readings: Iterable[Gpu] = ()) -> History | None:
-    """The one with the most in use of late. It ends with its GPU's reading, if that is given."""
+    """The history with the most memory in use of late. It ends with its GPU's reading, if that is given."""
     record = host.memory
     histories = [history for history in record.histories.values() if history.samples] if record else []
     history = max(histories, key=lambda history: max(s.high for s in history.samples[-20:]), default=None)
@@ -85,7 +85,7 @@ def fullest_history(host: Host, readings: Iterable[Gpu] = ()) -> History | None:
     return record.up_to(history.framework, gpu, None) if record and history and gpu else history
 
 
-def _peak(framework: Framework, gpu: Gpu) -> int | None:
+def _peak(framework: Sampled, gpu: Gpu) -> int | None:
     if framework == "torch":
         return attempt(frameworks.torch_peak, gpu.ordinal)
     return gpu.pool.peak if gpu.pool else None

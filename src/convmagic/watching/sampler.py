@@ -23,7 +23,7 @@ _PATIENCE = 0.5  # with a sample that is under way
 
 
 class _Cells(NamedTuple):
-    """Replaced whole, so that the thread needs no lock to read it."""
+    """The cells' clocks. They are replaced whole, so that the thread needs no lock to read them."""
 
     begun: int = 0
     spent: float = 0.0  # in those that have ended

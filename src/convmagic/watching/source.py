@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from convmagic.model import settings
 from convmagic.model.evidence import Assignment, Conv, Evidence, Place
-from convmagic.model.plan import Share
+from convmagic.model.plan import Plan, Share
 from convmagic.watching.host import Host
 
 _NAME = r"(?P<name>(?:XLA_|JAX_PLAT|CUDA_VIS|PYTORCH_CUDA_|PYTORCH_ALLOC|TF_FORCE_GPU)\w+)"
@@ -27,7 +27,7 @@ class UserCode:
         self._numbers: dict[str, int | None] = {}
 
     def place(self, bare: Place) -> Place:
-        """With its cell's number and its code."""
+        """Adds the cell's number and the line's code."""
         code = linecache.getline(bare.file, bare.line).strip()
         if typed := re.fullmatch(_CHECK_LINE, code):  # IPython keeps a cell as it has rewritten it
             code = f"%convcheck {ast.literal_eval(typed[1])}"
@@ -44,16 +44,17 @@ class UserCode:
         return tuple(replace(conv, stack=self.user_places(conv.stack)) for conv in convs)
 
     def placed(self, evidence: Evidence) -> Evidence:
-        """With cell numbers and code for its convs, its mismatch, and for what is alive at its plan's peak."""
+        """Adds cell numbers and code to its convs, its mismatch and its plan."""
+        plan = evidence.plan and self.placed_plan(evidence.plan)
+        mismatch = evidence.mismatch and replace(evidence.mismatch, stack=self.user_places(evidence.mismatch.stack))
+        return replace(evidence, convs=self.with_user_places(evidence.convs), plan=plan, mismatch=mismatch)
 
+    def placed_plan(self, plan: Plan) -> Plan:
         def rows(shares: tuple[Share, ...]) -> tuple[Share, ...]:
             places = ((row, self.user_places([row.source] if row.source else [])) for row in shares)
             return tuple(replace(row, source=next(iter(found), None), parts=rows(row.parts)) for row, found in places)
 
-        if plan := evidence.plan:
-            plan = replace(plan, peak=rows(plan.peak), lines=rows(plan.lines), moments=rows(plan.moments))
-        mismatch = evidence.mismatch and replace(evidence.mismatch, stack=self.user_places(evidence.mismatch.stack))
-        return replace(evidence, convs=self.with_user_places(evidence.convs), plan=plan, mismatch=mismatch)
+        return replace(plan, peak=rows(plan.peak), lines=rows(plan.lines), moments=rows(plan.moments))
 
     def assignments(self) -> tuple[Assignment, ...]:
         """The latest line that sets each of JAX's variables."""
@@ -85,7 +86,7 @@ class UserCode:
         return next(map(ast.unparse, steps), None)
 
     def names_that_a_loop_fills(self, error: BaseException) -> set[str]:
-        """Of the loops in the user's code that were running at the failure."""
+        """The variables that the user's loops add to, of those loops that were running at the failure."""
         names = set()
         for frame, line in traceback.walk_tb(error.__traceback__):
             if frame.f_globals is self._namespace:

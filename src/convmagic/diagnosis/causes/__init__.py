@@ -1,7 +1,12 @@
-"""One file for each cause. `diagnosis` finds them by looking here, and orders them by their rank."""
+"""One file for each cause. `diagnosis` imports every file here, and asks their rules in order."""
 
+from collections.abc import Callable
 from enum import Enum, auto
-from typing import NamedTuple
+
+from convmagic.model.evidence import Evidence
+from convmagic.model.report import Finding
+
+Rule = Callable[[Evidence], Finding | list[Finding] | None]
 
 
 class Stage(Enum):
@@ -10,6 +15,14 @@ class Stage(Enum):
     WARNING = auto()  # the job runs. Any number can hold at once.
 
 
-class Rank(NamedTuple):
-    stage: Stage
-    order: int  # within the stage, the lowest first
+RULES: list[tuple[Stage, int, Rule]] = []
+
+
+def rule(stage: Stage, rank: int) -> Callable[[Rule], Rule]:
+    """Registers a function that looks for a cause. Within a stage, the lowest rank is asked first."""
+
+    def register(function: Rule) -> Rule:
+        RULES.append((stage, rank, function))
+        return function
+
+    return register

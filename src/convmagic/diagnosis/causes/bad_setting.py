@@ -7,18 +7,16 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from convmagic.diagnosis.causes import Rank, Stage
+from convmagic.diagnosis.causes import Stage, rule
 from convmagic.model import settings
 from convmagic.model.evidence import Evidence, Install
 from convmagic.model.fix import Env, Fix, SetVariables, ShowCommand
 from convmagic.model.gpu_memory import gpu_memory
-from convmagic.model.meanings import Meaning
-from convmagic.model.messages import BadSetting, DriverFault, Missing, VersionMismatch
+from convmagic.model.messages import BadSetting, DriverFault, Meaning, Missing, VersionMismatch
 from convmagic.model.report import Finding
 from convmagic.model.units import GIB, plural, release, size
 
 CAUSE = "bad-setting"
-RANK = Rank(Stage.SETUP, 10)
 _ON_CPU = "so JAX runs on the CPU"
 _ALLOCATORS = {"default": (), "bfc": (), "platform": (), "cuda_async": (), "vmm": (0, 10), "address": (0, 11)}
 _SPELLINGS = (*settings.RELEVANT, "JAX_PLATFORM_NAME", "TF_XLA_FLAGS", "XLA_PYTHON_CLIENT_COLLECTIVE_MEM_SIZE_MB")
@@ -50,6 +48,7 @@ class _Problem(NamedTuple):
     topic: str = "settings"
 
 
+@rule(Stage.SETUP, 10)
 def diagnose(evidence: Evidence) -> list[Finding]:
     problems = list(_problems(evidence, evidence.install)) if evidence.install else []
     if not problems:
@@ -65,9 +64,9 @@ def diagnose(evidence: Evidence) -> list[Finding]:
 
 def _problems(evidence: Evidence, install: Install) -> Iterator[_Problem]:
     env = dict(evidence.env)
-    # Each rule sees the corrections of those before it, so that one fix mends them all.
-    for rule in (_misspelt, _fractions, _allocator, _flags, _preallocate, _hidden_gpu):
-        for problem in list(rule(env, evidence, install)):
+    # Each check sees the corrections of those before it, so that one fix mends them all.
+    for check in (_misspelt, _fractions, _allocator, _flags, _preallocate, _hidden_gpu):
+        for problem in list(check(env, evidence, install)):
             env = settings.changed(env, problem.env)
             yield problem
     # A value that is both late and wrong must not come back in place of its correction.

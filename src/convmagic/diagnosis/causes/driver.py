@@ -3,16 +3,14 @@
 from dataclasses import replace
 
 from convmagic.diagnosis import builds
-from convmagic.diagnosis.causes import Rank, Stage
+from convmagic.diagnosis.causes import Stage, rule
 from convmagic.model.evidence import Evidence
 from convmagic.model.fix import Fix, ShowCommand
-from convmagic.model.meanings import Meaning
-from convmagic.model.messages import Circumstance, DriverFault, DriverFull
+from convmagic.model.messages import Circumstance, DriverFault, DriverFull, Meaning
 from convmagic.model.report import Finding
 from convmagic.model.units import release
 
 CAUSE = "driver"
-RANK = Rank(Stage.SETUP, 20)
 _RIGHTS = "Needs an administrator."
 _REBOOT = Fix(
     "reboot",
@@ -69,6 +67,7 @@ _SUMMARIES = {
 }
 
 
+@rule(Stage.SETUP, 20)
 def diagnose(evidence: Evidence) -> list[Finding]:
     if install := evidence.install:
         if install.driver_mismatched:

@@ -1,19 +1,19 @@
 """The pool has the bytes, but not in one piece."""
 
 from convmagic.diagnosis import shared_fixes
-from convmagic.diagnosis.causes import Rank, Stage
+from convmagic.diagnosis.causes import Stage, rule
 from convmagic.diagnosis.shortage import JaxShortage, OtherShortage, jax_shortage, other_shortage
 from convmagic.model import settings
 from convmagic.model.evidence import Evidence
 from convmagic.model.fix import Env, Fix, SetVariables
-from convmagic.model.messages import Figure
+from convmagic.model.messages import Detail
 from convmagic.model.report import Finding
 from convmagic.model.units import size, sizes_apart
 
 CAUSE = "fragmentation"
-RANK = Rank(Stage.FAILURE, 30)
 
 
+@rule(Stage.FAILURE, 30)
 def diagnose(evidence: Evidence) -> Finding | None:
     if other := other_shortage(evidence):
         return _in_other_framework(other) if other.where == "pool" and not other.is_crowded else None
@@ -48,8 +48,8 @@ def diagnose(evidence: Evidence) -> Finding | None:
 
 
 def _idle_at_the_failure(memory: JaxShortage) -> int:
-    """At least. Older JAX reports no largest piece, but logs its pool as 100 marks, with `_` for a free one."""
-    picture = memory.evidence.message(Figure.OCCUPANCY)
+    """A lower bound of the pool's free bytes. Older JAX logs its pool as 100 marks, with `_` for a free one."""
+    picture = memory.evidence.message(Detail.OCCUPANCY)
     return memory.pool * picture.values["map"].count("_") // 100 if picture else 0
 
 

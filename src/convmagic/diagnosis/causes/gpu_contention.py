@@ -2,21 +2,22 @@
 
 from dataclasses import replace
 
-from convmagic.diagnosis import shared_fixes
-from convmagic.diagnosis.causes import Rank, Stage
+from convmagic.diagnosis import forecast, shared_fixes
+from convmagic.diagnosis.causes import Stage, rule
 from convmagic.diagnosis.frameworks import EMPTY_CACHE
 from convmagic.diagnosis.shortage import JaxShortage, OtherShortage, jax_shortage, other_shortage, where_short
 from convmagic.model.evidence import Evidence
 from convmagic.model.fix import Fix, ShowCode
-from convmagic.model.gpu_memory import CONTEXT, LEAST_ROOM, gpu_memory
-from convmagic.model.messages import BackendFailed, Circumstance, Figure, GpuError, PoolRefused
+from convmagic.model.gpu_memory import CONTEXT, LEAST_ROOM, gpu_memory, once_started
+from convmagic.model.messages import BackendFailed, Circumstance, Detail, GpuError, PoolRefused
 from convmagic.model.report import Finding
 from convmagic.model.units import size
 
 CAUSE = "gpu-contention"
-RANK = Rank(Stage.FAILURE, 50)
+_LITTLE = 0.28  # of the GPU. A neighbour with JAX's default pool leaves just under a quarter.
 
 
+@rule(Stage.FAILURE, 50)
 def diagnose(evidence: Evidence) -> Finding | None:
     if other := other_shortage(evidence):
         return _in_other_framework(other) if other.is_crowded else None
@@ -109,7 +110,7 @@ def _release_torch(memory: JaxShortage, shortfall: int, then: str, cache_offered
 
 
 def _refused(memory: JaxShortage) -> Finding | None:
-    """With no reading from the driver, a pool that stopped short of its limit is the only sign of a neighbour."""
+    """With no reading from the driver, the only sign of another process is a pool that stopped short."""
     if memory.cap is None or not memory.pool < memory.need <= memory.capacity or memory.leak or memory.old_traceback:
         return None
     return Finding(
@@ -161,7 +162,7 @@ def _from_log(evidence: Evidence) -> Finding | None:
 def _in_other_framework(memory: OtherShortage) -> Finding:
     evidence, foreign = memory.evidence, memory.foreign
     if memory.where == "start":
-        free, total = evidence.reading(Figure.FREE_AT_START) or 0, evidence.reading(Figure.TOTAL) or 0
+        free, total = evidence.reading(Detail.FREE_AT_START) or 0, evidence.reading(Detail.TOTAL) or 0
         lead, foreign = (
             f"Only {size(free)} of the GPU's {size(total)} was free when {memory.name} started.",
             total - free,
@@ -178,3 +179,28 @@ def _in_other_framework(memory: OtherShortage) -> Finding:
     stop = shared_fixes.stop(memory.gpu.others, foreign // 2, "Then run it again.")
     beside_jax = evidence.message(Circumstance.JAX) and not evidence.gpus
     return Finding(CAUSE, summary, memory.facts, (*(shared_fixes.grow_on_demand(evidence) if beside_jax else ()), stop))
+
+
+@rule(Stage.WARNING, 15)
+def crowded(evidence: Evidence) -> Finding | None:
+    """A check finds that JAX can run, but that others leave it little of the GPU."""
+    gpu, install = evidence.first_gpu, evidence.install
+    if evidence.origin != "check" or evidence.plan or gpu is None or forecast.failure_to_come(evidence):
+        return None
+    if install and install.backends and "cuda" not in install.backends:
+        return None
+    memory = gpu_memory(evidence, once_started(evidence, gpu))
+    if not memory.usable or memory.usable - memory.others > memory.usable * _LITTLE:
+        return None
+    if memory.limit <= memory.reach:  # its own fraction asks for no more, as when a GPU is shared on purpose
+        return None
+    has_pool = bool(gpu.pool and gpu.pool.size)
+    then = "Then restart the kernel, so that JAX takes its pool anew." if has_pool else "Then check again."
+    return Finding(
+        CAUSE,
+        f"{shared_fixes.who_holds(memory)} of the GPU's {size(memory.usable)}. That leaves JAX {size(memory.reach)}.",
+        tuple(filter(None, [forecast.describe(evidence, gpu)])),
+        (shared_fixes.stop(gpu.others, memory.others // 2, then),),
+        topic="memory",
+        mild=True,
+    )

@@ -1,7 +1,7 @@
 """The framework's own pool leaves no memory outside it for cuDNN, cuBLAS or kernel code."""
 
 from convmagic.diagnosis import shared_fixes
-from convmagic.diagnosis.causes import Rank, Stage
+from convmagic.diagnosis.causes import Stage, rule
 from convmagic.diagnosis.frameworks import traits
 from convmagic.diagnosis.shortage import JaxShortage, OtherShortage, jax_shortage, other_shortage, where_short
 from convmagic.model import settings
@@ -21,13 +21,13 @@ from convmagic.model.report import Finding
 from convmagic.model.units import size
 
 CAUSE = "headroom"
-RANK = Rank(Stage.FAILURE, 20)
 _HOW_TO_TELL = {
     "out-of-memory": "If a smaller pool runs out in its turn, the job is too big.",
     "gpu-contention": "If a smaller pool runs out in its turn, the job needs what the others hold.",
 }
 
 
+@rule(Stage.FAILURE, 20)
 def diagnose(evidence: Evidence) -> Finding | None:
     if other := other_shortage(evidence):
         return _in_other_framework(other) if other.where == "outside" and not other.is_crowded else None

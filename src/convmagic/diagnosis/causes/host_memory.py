@@ -1,7 +1,7 @@
 """The machine's RAM ran out, not the GPU's memory."""
 
 from convmagic.diagnosis import shared_fixes
-from convmagic.diagnosis.causes import Rank, Stage
+from convmagic.diagnosis.causes import Stage, rule
 from convmagic.diagnosis.frameworks import traits
 from convmagic.model import settings
 from convmagic.model.evidence import Evidence, HostMemory, LogMessage, Shortage
@@ -11,7 +11,6 @@ from convmagic.model.report import Finding
 from convmagic.model.units import GIB, plural, size
 
 CAUSE = "host-memory"
-RANK = Rank(Stage.FAILURE, 10)
 _DEFAULT_PINNED_GIB = 64
 _NO_PINNING = Fix("no-pinning", "Give the loader pin_memory=False", "It then needs none.", "Slower transfers.")
 _UNPINNED_SAVES = Fix(
@@ -37,6 +36,7 @@ _MORE_SHARED = (
 )
 
 
+@rule(Stage.FAILURE, 10)
 def diagnose(evidence: Evidence) -> Finding | None:
     message = evidence.message(HostFull, PinnedHostFull)
     short = evidence.foreseen or (Shortage("ram", message.cited, message.size) if message else None)

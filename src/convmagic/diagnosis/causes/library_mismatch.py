@@ -5,20 +5,18 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from convmagic.diagnosis import builds
-from convmagic.diagnosis.causes import Rank, Stage
+from convmagic.diagnosis.causes import Stage, rule
 from convmagic.diagnosis.frameworks import traits
 from convmagic.diagnosis.shortage import free_memory
 from convmagic.model import settings
 from convmagic.model.evidence import CudnnCopy, Evidence, Install
 from convmagic.model.fix import Fix, SetVariables
 from convmagic.model.gpu_memory import LEAST_ROOM
-from convmagic.model.meanings import Meaning
-from convmagic.model.messages import DriverFull, LibraryFailed, PoolFull, VersionMismatch
+from convmagic.model.messages import DriverFull, LibraryFailed, Meaning, PoolFull, VersionMismatch
 from convmagic.model.report import Finding
 from convmagic.model.units import release, size
 
 CAUSE = "library-mismatch"
-RANK = Rank(Stage.SETUP, 40)
 _SUMMARIES: dict[Meaning, str] = {
     VersionMismatch.CUDNN: "The cuDNN that loaded is not one that {name} was built for.",
     VersionMismatch.SYMBOL: "Parts of two different CUDA or cuDNN installations were loaded together.",
@@ -35,6 +33,7 @@ _SUMMARIES: dict[Meaning, str] = {
 }
 
 
+@rule(Stage.SETUP, 40)
 def diagnose(evidence: Evidence) -> list[Finding]:
     install = evidence.install
     found = [*_packages(evidence, install), *_cudnn(evidence, install), *_torch(evidence, install)] if install else []
@@ -113,7 +112,7 @@ def _cudnn(evidence: Evidence, install: Install) -> Iterator[Finding]:
 
 
 def _torch(evidence: Evidence, install: Install) -> Iterator[Finding]:
-    """By its packages alone. A library that is newer than its pin works as a rule."""
+    """Judges PyTorch by its packages alone. A library that is newer than its pin works as a rule."""
     if install.torch_lacks and evidence.gpus:
         fix = builds.reinstall(replace(evidence, framework="torch"))
         summary = f"PyTorch needs {', '.join(install.torch_lacks[:3])}, and has something older, or nothing."

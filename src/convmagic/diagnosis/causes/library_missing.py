@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 from convmagic.diagnosis import builds
-from convmagic.diagnosis.causes import Rank, Stage
+from convmagic.diagnosis.causes import Stage, rule
 from convmagic.diagnosis.frameworks import traits
 from convmagic.model.evidence import Evidence
 from convmagic.model.fix import Fix, ShowCommand
@@ -12,10 +12,10 @@ from convmagic.model.messages import CpuFallback, DriverFault, Missing, VersionM
 from convmagic.model.report import Finding
 
 CAUSE = "library-missing"
-RANK = Rank(Stage.SETUP, 50)
 _DRIVER_FILES = ("libcuda.so", "libcuda.so.1")
 
 
+@rule(Stage.SETUP, 50)
 def diagnose(evidence: Evidence) -> Finding | None:
     install, name = evidence.install, traits(evidence).name
     fix = builds.reinstall(evidence)
@@ -62,7 +62,7 @@ def diagnose(evidence: Evidence) -> Finding | None:
 
 
 def _unexplained_fallback(evidence: Evidence) -> Finding | None:
-    """JAX blames a missing plugin whatever went wrong."""
+    """For a fall back to the CPU. JAX blames a missing plugin, whatever went wrong."""
     message = evidence.message(CpuFallback)
     if message is None or (evidence.install and evidence.install.cuda_majors):
         return None

@@ -1,22 +1,21 @@
 """The job, or what the notebook keeps alive, is too big for the GPU."""
 
 from convmagic.diagnosis import shared_fixes
-from convmagic.diagnosis.causes import Rank, Stage
+from convmagic.diagnosis.causes import Stage, rule
 from convmagic.diagnosis.shortage import JaxShortage, OtherShortage, jax_shortage, other_shortage, where_short
 from convmagic.model.endings import Ending
 from convmagic.model.evidence import Evidence, Holder, Shortage
 from convmagic.model.fix import Fix, ShowCode
 from convmagic.model.gpu_memory import CONTEXT, LEAST_ROOM
-from convmagic.model.meanings import Caution, Fault
-from convmagic.model.messages import Figure, PoolRefused
+from convmagic.model.messages import Caution, Detail, Fault, PoolRefused
 from convmagic.model.report import Finding
-from convmagic.model.units import GIB, plural, size
+from convmagic.model.units import GIB, plural, size, sizes_apart
 
 CAUSE = "out-of-memory"
-RANK = Rank(Stage.FAILURE, 60)
 _LARGE_ARRAY = GIB  # a smaller one is only the last straw
 
 
+@rule(Stage.FAILURE, 60)
 def diagnose(evidence: Evidence) -> Finding | None:
     if other := other_shortage(evidence):
         return _in_other_framework(other)
@@ -133,8 +132,8 @@ def _leaking(memory: JaxShortage, leak: Holder) -> Finding:
 
 
 def _oversized_plan(evidence: Evidence) -> Finding | None:
-    """XLA warns of it while compiling. Any other message in the log says more."""
-    plan = evidence.message(Figure.PROGRAM)
+    """For XLA's warning that a program is too big. It counts only if the log holds no other message."""
+    plan = evidence.message(Detail.PROGRAM)
     if plan is None or evidence.origin != "log" or evidence.sequel or evidence.message(Fault, Caution, PoolRefused):
         return None
     return Finding(
@@ -149,7 +148,7 @@ def _oversized_plan(evidence: Evidence) -> Finding | None:
 
 
 def _from_log(evidence: Evidence, short: Shortage, facts: tuple[str, ...] = ()) -> Finding:
-    figures = [message for meaning in (Figure.ALL_BUFFERS, Figure.ARGUMENTS) if (message := evidence.message(meaning))]
+    figures = [message for meaning in (Detail.ALL_BUFFERS, Detail.ARGUMENTS) if (message := evidence.message(meaning))]
     ending = next((ending for ending in evidence.endings if "memory" in ending.line.lower()), None)
     asked = [f"It was asked for by {ending.asker}."] if ending and ending.asker else []
     summary, fixes = _one_array(evidence, short, ending) or _whole_program(evidence, short)
@@ -167,11 +166,11 @@ def _from_log(evidence: Evidence, short: Shortage, facts: tuple[str, ...] = ()) 
 
 
 def _one_array(evidence: Evidence, short: Shortage, ending: Ending | None) -> tuple[str, list[Fix]] | None:
-    """A program's temporaries are one request too, so the size alone does not tell."""
+    """For a request that was one array. Its size alone does not tell: a program's temporaries are one too."""
     if not short.size or short.size < _LARGE_ARRAY:
         return None
-    program = evidence.reading(Figure.PROGRAM) or 0
-    is_result = evidence.message(Figure.RESULTS_TOO_BIG) and abs(program - short.size) <= short.size / 1000
+    program = evidence.reading(Detail.PROGRAM) or 0
+    is_result = evidence.message(Detail.RESULTS_TOO_BIG) and abs(program - short.size) <= short.size / 1000
     if not (is_result or (ending and ending.makes_an_array)):
         return None
     asker = ending.asker if ending else None
@@ -187,9 +186,9 @@ def _one_array(evidence: Evidence, short: Shortage, ending: Ending | None) -> tu
 
 def _whole_program(evidence: Evidence, short: Shortage) -> tuple[str, list[Fix]]:
     summary = f"JAX's pool had no room for {f'{size(short.size)} more' if short.size else 'a request'}."
-    whole, arguments = evidence.reading(Figure.ALL_BUFFERS), evidence.reading(Figure.ARGUMENTS)
+    whole, arguments = evidence.reading(Detail.ALL_BUFFERS), evidence.reading(Detail.ARGUMENTS)
     fixes = shared_fixes.shrink(evidence)
-    if program := whole or evidence.reading(Figure.PROGRAM):
+    if program := whole or evidence.reading(Detail.PROGRAM):
         summary += f" XLA plans {size(program)} for the program."
     if arguments and arguments > (whole or arguments + (short.size or 0)) / 2:
         change = (
@@ -219,3 +218,18 @@ def _in_other_framework(memory: OtherShortage) -> Finding:
     how = f"The {size(memory.idle)} in its cache is in pieces. If expandable segments do not help, the job is too big."
     fixes += (shared_fixes.expandable_segments(evidence),)
     return Finding(CAUSE, f"{held} That is a tight fit.", facts, fixes, ("fragmentation",), how)
+
+
+@rule(Stage.FAILURE, 5)
+def over_budget(evidence: Evidence) -> Finding | None:
+    """`convmagic run --no-fit` has stopped a call that needs more than its --memory."""
+    if (message := evidence.message(Detail.BUDGET)) is None or not message.values["need"].isdecimal():
+        return None
+    need, budget = int(message.values["need"]), message.size or 0
+    return Finding(
+        "host-memory" if evidence.on_host else CAUSE,
+        "The call needs {}, and --memory allows {}.".format(*sizes_apart(need, budget))
+        + shared_fixes.outlook(evidence),
+        (message.cited,),
+        tuple(shared_fixes.shrink(evidence, need, budget)),
+    )

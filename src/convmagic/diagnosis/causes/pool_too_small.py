@@ -1,7 +1,7 @@
 """The job fits the GPU but not the limit of its framework's pool."""
 
 from convmagic.diagnosis import shared_fixes
-from convmagic.diagnosis.causes import Rank, Stage
+from convmagic.diagnosis.causes import Stage, rule
 from convmagic.diagnosis.shortage import OtherShortage, jax_shortage, other_shortage
 from convmagic.model.evidence import Evidence
 from convmagic.model.fix import Fix
@@ -10,9 +10,9 @@ from convmagic.model.report import Finding
 from convmagic.model.units import GIB, size
 
 CAUSE = "pool-too-small"
-RANK = Rank(Stage.FAILURE, 40)
 
 
+@rule(Stage.FAILURE, 40)
 def diagnose(evidence: Evidence) -> Finding | None:
     if other := other_shortage(evidence):
         return _in_other_framework(other) if other.where != "outside" and not other.is_crowded else None

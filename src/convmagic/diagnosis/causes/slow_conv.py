@@ -2,15 +2,14 @@
 
 import re
 
-from convmagic.diagnosis.causes import Rank, Stage
+from convmagic.diagnosis.causes import Stage, rule
 from convmagic.diagnosis.frameworks import traits
 from convmagic.model.evidence import Conv, Evidence
 from convmagic.model.fix import Fix, ShowCode
-from convmagic.model.messages import Figure, GpuError, Slow
+from convmagic.model.messages import Detail, GpuError, Slow
 from convmagic.model.report import Finding
 
 CAUSE = "slow-conv"
-RANK = Rank(Stage.WARNING, 20)
 _SECONDS = {"h": 3600, "m": 60, "s": 1, "ms": 0.001}
 _LARGE_FILTER = 16
 _UNGROUP = Fix(
@@ -29,6 +28,7 @@ _CACHE = Fix(
 )
 
 
+@rule(Stage.WARNING, 20)
 def diagnose(evidence: Evidence) -> Finding | None:
     if made := [conv for conv in evidence.convs if conv.grouped_by_vmap]:
         summary = (
@@ -64,5 +64,5 @@ def _name(conv: Conv | None) -> str:
 
 
 def _seconds(evidence: Evidence) -> float:
-    times = " ".join(message.values["time"] for message in evidence.messages if message.means(Figure.TOOK))
+    times = " ".join(message.values["time"] for message in evidence.messages if message.means(Detail.TOOK))
     return sum(float(number) * _SECONDS[unit] for number, unit in re.findall(r"(\d+(?:\.\d+)?)(ms|[hms])", times))

@@ -2,18 +2,25 @@
 
 from dataclasses import replace
 
-from convmagic.diagnosis.causes import Rank, Stage
+from convmagic.diagnosis.causes import Stage, rule
 from convmagic.diagnosis.frameworks import traits
 from convmagic.model.conv_limits import why_unsupported
 from convmagic.model.evidence import Conv, Evidence, LogMessage
 from convmagic.model.fix import Fix, ShowCode
-from convmagic.model.meanings import Meaning
-from convmagic.model.messages import DriverFull, Figure, LibraryFailed, NoAlgorithm, PoolFull, Unsupported, Workspace
+from convmagic.model.messages import (
+    Detail,
+    DriverFull,
+    LibraryFailed,
+    Meaning,
+    NoAlgorithm,
+    PoolFull,
+    Unsupported,
+    Workspace,
+)
 from convmagic.model.report import Finding
 from convmagic.model.units import size
 
 CAUSE = "unsupported-conv"
-RANK = Rank(Stage.FAILURE, 70)
 _INTEGERS = ("s", "u")
 _ON_CPU = Fix(
     "run-on-cpu",
@@ -49,6 +56,7 @@ _CHECK_PARAMETERS = Fix(
 )
 
 
+@rule(Stage.FAILURE, 70)
 def diagnose(evidence: Evidence) -> Finding | None:
     finding = _rejection(evidence)
     return finding and replace(finding, topic="trial")
@@ -64,7 +72,7 @@ def _rejection(evidence: Evidence) -> Finding | None:
     # When memory or the libraries are at fault, every algorithm looks unsupported.
     if message is None or evidence.broken_setup or evidence.message(PoolFull, DriverFull, LibraryFailed):
         return None
-    if evidence.message(Figure.OTHER_CALL) and not (evidence.convs or evidence.message(Figure.CONV_CALL)):
+    if evidence.message(Detail.OTHER_CALL) and not (evidence.convs or evidence.message(Detail.CONV_CALL)):
         return None  # cuDNN rejects an RNN or a batch norm in the same words
     if evidence.framework != "jax":
         return _elsewhere(evidence, message)
@@ -120,7 +128,7 @@ def _elsewhere(evidence: Evidence, message: LogMessage) -> Finding:
     smaller = Fix("shrink", "Split the batch", "Some algorithms stop at 2³¹ elements in a tensor.", "More calls.")
     if message.means(Workspace):
         fixes = [Fix("skip-cudnn", "Run this layer without cuDNN", "Pass cudnn_off=True to it.", "Slower.")]
-        if evidence.message(Figure.DECONVOLUTION):
+        if evidence.message(Detail.DECONVOLUTION):
             fixes.append(
                 Fix("upgrade", "Upgrade to MXNet 1.5 or later", "Its source mends a bug in a deconvolution's padding.")
             )
@@ -133,7 +141,7 @@ def _elsewhere(evidence: Evidence, message: LogMessage) -> Finding:
             alternatives=("pool-too-small",),
             how_to_tell="If a batch of 1 fails too, or the tensors are far smaller, it is not the workspace.",
         )
-    if evidence.message(Figure.HALF) and evidence.framework == "julia":
+    if evidence.message(Detail.HALF) and evidence.framework == "julia":
         summary = "cuDNN rejects this Float16 conv: here it wants half data with Float32 as the compute type."
         return Finding(CAUSE, summary, facts, (cast,))
     if message.means(Unsupported.SIZE):

@@ -3,7 +3,7 @@
 import re
 
 from convmagic.diagnosis import builds
-from convmagic.diagnosis.causes import Rank, Stage
+from convmagic.diagnosis.causes import Stage, rule
 from convmagic.diagnosis.frameworks import traits
 from convmagic.model.evidence import Evidence
 from convmagic.model.fix import Fix, ShowCommand
@@ -12,7 +12,6 @@ from convmagic.model.report import Finding
 from convmagic.model.units import release
 
 CAUSE = "unsupported-gpu"
-RANK = Rank(Stage.SETUP, 30)
 _PLAIN_KERNELS = Fix(
     "plain-attention",
     "Ask for the plain attention, such as implementation=xla",
@@ -33,6 +32,7 @@ _NEWER_GPU = Fix(
 )
 
 
+@rule(Stage.SETUP, 30)
 def diagnose(evidence: Evidence) -> list[Finding]:
     cuda = builds.installed_cuda(evidence)
     if cuda and (gpu := builds.gpu_too_old(evidence, cuda)):
@@ -81,7 +81,7 @@ def diagnose(evidence: Evidence) -> list[Finding]:
 
 
 def _dropped_by_cudnn(evidence: Evidence) -> Finding | None:
-    """Only once a conv has failed, since a release may still run what it no longer promises to."""
+    """For a GPU that this cuDNN no longer supports. It may still work, so a conv has to have failed."""
     cudnn, gpu = evidence.install and evidence.install.cudnn, builds.gpu_too_old(evidence, 13)
     failed = evidence.message(LibraryFailed, GpuError.AUTOTUNER, WrongGpu.ANY)
     if not (cudnn and gpu and failed and evidence.framework == "jax") or release(cudnn.version, 2) < (9, 11):

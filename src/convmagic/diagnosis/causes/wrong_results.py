@@ -3,17 +3,17 @@
 import contextlib
 import math
 
-from convmagic.diagnosis.causes import Rank, Stage
+from convmagic.diagnosis.causes import Stage, rule
 from convmagic.model.evidence import Conv, Evidence
 from convmagic.model.fix import Fix
 from convmagic.model.messages import DifferentResults
 from convmagic.model.report import Finding
 
 CAUSE = "wrong-results"
-RANK = Rank(Stage.WARNING, 10)
 _ROUNDING = {"f16": 2**-11, "bf16": 2**-8, "f32": 2**-24, "f64": 2**-53}
 
 
+@rule(Stage.WARNING, 10)
 def diagnose(evidence: Evidence) -> Finding | None:
     if evidence.trial and evidence.trial.outcome == "wrong":
         summary = f"The test conv gave a wrong result: {evidence.trial.detail}."

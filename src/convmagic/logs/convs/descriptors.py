@@ -17,7 +17,7 @@ _CUDNN_CALLS: dict[str, tuple[ConvKind, tuple[str, ...]]] = {
 
 
 def convs_in_dumps(flat: str) -> list[Conv]:
-    """`flat` has no line breaks."""
+    """`flat` is a log with its line breaks turned into spaces."""
     found = []
     if "ConvolutionParams" in flat:
         found += [_torch(dump[:_LONGEST_DUMP]) for dump in flat.split("ConvolutionParams", _MOST_DUMPS)[1:]]

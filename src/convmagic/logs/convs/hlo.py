@@ -3,8 +3,7 @@
 import re
 from dataclasses import replace
 
-from convmagic.logs.convs import op_names
-from convmagic.logs.convs.gradients import name_gradients
+from convmagic.logs.convs import naming
 from convmagic.model.evidence import Conv, ConvKind, Place, Shape
 
 _SHAPE = r"\b(pred|(?:bf|[fsuc])\d{1,3}(?:e\dm\d\w{0,8})?)\[((?:\d{1,18},){0,15}\d{1,18}|)\]"
@@ -52,7 +51,7 @@ def conv_in_line(line: str, defined: dict[str, Shape] | None = None) -> Conv | N
     labels = _LABELS.search(attributes)
     window = _find(r"window=\{([^}]*)\}", attributes)
     op_name = _find(r'op_name="((?:[^"\\]|\\.)*)"', attributes)
-    op_name = op_name and op_names.without_parameters(op_name)
+    op_name = op_name and naming.without_parameters(op_name)
     source = re.search(r'source_file="([^"]*)" source_line=(\d{1,9})', attributes)
     groups = [int(count) for count in re.findall(r"_group_count=(\d{1,9})[,\s]", attributes)]
     conv = Conv(
@@ -63,7 +62,7 @@ def conv_in_line(line: str, defined: dict[str, Shape] | None = None) -> Conv | N
         groups=max(groups, default=1 if "_target=" in attributes or call[1] == "convolution" else None),
         name=name,
         op_name=op_name,
-        layer=op_names.layer(op_name),
+        layer=naming.layer(op_name),
         stack=(Place(source[1], int(source[2])),) if source else (),
     )
     return conv if window is None else _with_window(conv, window)
@@ -81,7 +80,7 @@ def convs_in_module(text: str) -> list[Conv]:
             if frame := _find(r"stack_frame_id=(\d+)", line):
                 conv = replace(conv, stack=stacks.stack(int(frame)))
             (cudnn if "__cudnn$" in line else plain).append(conv)
-    return cudnn + name_gradients(plain)
+    return cudnn + naming.name_gradients(plain)
 
 
 def _find(pattern: str, text: str) -> str | None:

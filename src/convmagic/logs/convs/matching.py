@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from convmagic.logs.convs.gradients import as_kind
+from convmagic.logs.convs.naming import as_kind
 from convmagic.model.evidence import Conv
 
 
@@ -70,7 +70,7 @@ def _with_log_details(conv: Conv, logged: Conv, failed: bool | None) -> Conv:
 
 
 def with_origin(logged: Conv, compiled: Sequence[Conv]) -> Conv:
-    """A warning prints a conv without its name. The compiled program has the same instruction, with it."""
+    """Adds the layer and the source line, which a warning leaves out and the compiled program still has."""
     twins = [
         conv
         for conv in compiled

@@ -2,8 +2,7 @@
 
 import re
 
-from convmagic.logs.convs import op_names
-from convmagic.logs.convs.gradients import name_gradients
+from convmagic.logs.convs import naming
 from convmagic.model.evidence import Conv, Place, Shape
 
 _CONV = re.compile(
@@ -15,7 +14,7 @@ _DEEPEST_STACK = 60
 
 def convs_in_module(text: str) -> list[Conv]:
     locations = dict(re.findall(r"^(#loc\d*) = loc\((.*)\)$", text, re.M))
-    return name_gradients([_conv(match, locations) for match in _CONV.finditer(text)])
+    return naming.name_gradients([_conv(match, locations) for match in _CONV.finditer(text)])
 
 
 def shapes(text: str) -> tuple[Shape, ...]:
@@ -32,7 +31,7 @@ def _conv(match: re.Match[str], locations: dict[str, str]) -> Conv:
         return tuple(map(int, re.findall(r"-?\d+", found[1]))) if found else ()
 
     named = re.match(r'"((?:[^"\\]|\\.)*)"\(', locations.get(location, ""))
-    op_name = op_names.without_parameters(_unescape(named[1])) if named else None
+    op_name = naming.without_parameters(_unescape(named[1])) if named else None
     pad = numbers("pad") or (0,) * 2 * rank
     return Conv(
         kind="forward",
@@ -45,7 +44,7 @@ def _conv(match: re.Match[str], locations: dict[str, str]) -> Conv:
         dilation=numbers("rhs_dilate") or (1,) * rank,
         groups=max(map(int, re.findall(r"_group_count = (\d+)", attributes)), default=1),
         op_name=op_name,
-        layer=op_names.layer(op_name),
+        layer=naming.layer(op_name),
         stack=_stack(location, locations),
     )
 

@@ -26,7 +26,6 @@ from convmagic.notebook.rerun.running import absences
 from convmagic.probes import exceptions, frameworks, install, system
 from convmagic.probes.attempts import attempt
 from convmagic.steps import CallError, hooks
-from convmagic.watching import checks
 from convmagic.watching.host import Host
 
 
@@ -75,7 +74,7 @@ class Applying:
         return self.board.announce(offer, status)
 
     def retry(self, offer: Offer, again: RerunOptions) -> Status | None:
-        """With the settings as they are."""
+        """Restarts and runs the cells again, with the settings as they are."""
         return self._restart_with(offer, tuple(self.history.entries), again, "retry")
 
     def undo(self, offer: Offer | None) -> Status:
@@ -135,7 +134,7 @@ class Applying:
 
     def _free(self, offer: Offer, entry: Applied, action: FreeMemory) -> Status:
         self.history.entries.append(entry)
-        outcome = free(action, self.shell)
+        outcome = _free_torch_cache() if action.holder == "torch-cache" else _drop_traceback(self.shell)
         offer.withdrawn.add(entry.fix)
         if offer.card:
             offer.card.arrays_changed()
@@ -167,9 +166,11 @@ class Applying:
         return status
 
     def _add_plan(self, offer: Offer, report: Report) -> Status:
+        from convmagic.watching import call_plans  # late, since it imports JAX
+
         self.board.tell(offer, Status("working", "Pricing the ways out…"))
         try:
-            self.revise(offer, checks.plan_of_failure(self.host, report))
+            self.revise(offer, call_plans.with_prices(self.host, report))
         except CallError as error:
             return self.board.tell(offer, Status("refused", f"There is no plan: {error}."))
         where = "The card now has" if not self.front_end.is_busy() else "A new card has"
@@ -178,10 +179,6 @@ class Applying:
 
 def _still_unread(env: Env) -> bool:
     return settings.unread(env, install.variables_already_read())
-
-
-def free(action: FreeMemory, shell: Any) -> str:
-    return _free_torch_cache() if action.holder == "torch-cache" else _drop_traceback(shell)
 
 
 def _free_torch_cache() -> str:

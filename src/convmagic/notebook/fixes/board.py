@@ -32,7 +32,7 @@ class Offer:
 
     @property
     def subject(self) -> str | None:
-        """What a check was about."""
+        """What its check was about, by which a later check of the same thing is known."""
         evidence = self.report.evidence if self.report else None
         if evidence is None or evidence.origin != "check":
             return None
@@ -40,7 +40,7 @@ class Offer:
 
     @property
     def cell_id(self) -> str | None:
-        """Of the cell that failed. Running it again clears this card from the page."""
+        """The id of the cell that failed. Running that cell again clears this card from the page."""
         return self.trail.failed.cell_id if self.report and self.trail.failed else None
 
     def lapse(self, settings: Env) -> str | None:
@@ -63,7 +63,7 @@ class Offer:
             self.ended = self.ended or CHECKED_AGAIN
 
     def outlive_kernel(self) -> None:
-        """Only settings mean the same in a new one."""
+        """Withdraws all fixes but settings, since only those mean the same in a new kernel."""
         fixes = self.report.fixes if self.report else ()
         self.withdrawn |= {fix.id for fix in fixes if fix.automatic and not isinstance(fix.action, SetVariables)}
 
@@ -108,7 +108,7 @@ class Board:
             attempt(offer.card.close, reason)
 
     def offering(self, fix_id: str) -> Offer | None:
-        """The newest that has this fix."""
+        """The newest offer that has this fix."""
         return next((o for o in reversed(self._offers) if fix_id in o.fixes(self._history.settings())), None)
 
     def refusal(self, fix_id: str) -> Status:
@@ -121,7 +121,7 @@ class Board:
         return Status("refused", headline, (why,) if why else ())
 
     def latest(self) -> Offer | None:
-        """Where news goes that no card asked for: the newest that has had any."""
+        """The newest offer that shows a status. News that belongs to no card goes there."""
         return next((offer for offer in reversed(self._offers) if offer.status), None)
 
     def tell(self, offer: Offer | None, status: Status) -> Status:
@@ -130,14 +130,14 @@ class Board:
         return status
 
     def announce(self, offer: Offer | None, status: Status) -> Status:
-        """For a change to what is in force or kept, which outdates what the other cards say."""
+        """Tells one card of a change to what is in force or kept, and brings the others up to date."""
         for other in self:
             if other is not offer and (other.status or other.lapse(self._history.settings())):
                 self._retell(other, self._aside(other))
         return self.tell(offer, status)
 
     def cell_passed(self, run: CellRun) -> list[Offer]:
-        """Returns those whose failed cell it is. A later --fix would throw away what the cell has made."""
+        """Ends and returns the offers for this cell's failure. A later --fix would lose what it has made."""
         theirs = [
             offer for offer in self if offer.report and offer.trail.failed and offer.trail.failed.is_same_cell(run)
         ]

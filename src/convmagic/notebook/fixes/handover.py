@@ -24,8 +24,6 @@ from convmagic.notebook.restart import editors
 from convmagic.probes import processes
 from convmagic.probes.attempts import attempt
 
-VERSION = 5  # pip may have replaced convmagic under the running kernel
-
 
 @dataclass(frozen=True)
 class HandedOffer:
@@ -58,7 +56,7 @@ class Handover:
 def write(handover: Handover) -> Env:
     """Returns the environment that leads the next kernel to it."""
     with tempfile.TemporaryFile("w") as file:
-        json.dump({"version": VERSION, **stored.to_json(handover)}, file)
+        json.dump(stored.to_json(handover), file)
         file.flush()
         os.set_inheritable(descriptor := os.dup(file.fileno()), True)
     return {HANDOVER_VARIABLE: f"{os.getpid()}:{descriptor}"}
@@ -70,8 +68,7 @@ def take() -> Handover | None:
         return None
     with open(descriptor) as file:
         file.seek(0)
-        data = json.load(file)
-    return stored.from_json(Handover, data) if data["version"] == VERSION else None
+        return attempt(stored.from_json, Handover, json.load(file))  # pip may have replaced convmagic meanwhile
 
 
 class Restart:

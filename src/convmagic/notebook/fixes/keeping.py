@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from convmagic.model import settings
-from convmagic.model.fix import Env, Status, describe, env_lines, shell_lines
+from convmagic.model.fix import Env, Status, describe, permanent_lines
 from convmagic.model.units import size
 from convmagic.notebook import notebook_name
 from convmagic.notebook.cells import CellLog
@@ -38,7 +38,7 @@ class NewerVersion(ValueError):
 
 
 def can_hold(name: str, value: Any) -> bool:
-    """Only what a fix can set, and a running kernel can still change."""
+    """Whether a setting can be kept: only what a fix can set, and a running kernel can still change."""
     if name not in (*settings.TIMED, settings.CUBLAS_WORKSPACE):
         return value is None and settings.is_misspelt(name) and name.isidentifier()
     return value is None or (isinstance(value, str) and value.isprintable())
@@ -81,7 +81,7 @@ class Keeping:
         self._shell, self._history, self._cells = shell, history, cells
 
     def in_force(self, headline: str, *details: str) -> Status:
-        """With what becomes of the settings at an ordinary restart."""
+        """A status that also says what becomes of the settings at an ordinary restart."""
         last = self._history.undoable
         return replace(
             self._standing(headline, details),
@@ -99,8 +99,10 @@ class Keeping:
         try:
             self._place()
         except CannotKeep as reason:
-            return Status("done", headline, (*details, f"{drops} {_cannot(reason)}"), _lines(env), can_undo)
-        return Status("done", headline, (*details, f"{drops} {_FIRST_CELL}"), _lines(env), can_undo, keeping="keep")
+            return Status("done", headline, (*details, f"{drops} {_cannot(reason)}"), permanent_lines(env), can_undo)
+        return Status(
+            "done", headline, (*details, f"{drops} {_FIRST_CELL}"), permanent_lines(env), can_undo, keeping="keep"
+        )
 
     def kept(self) -> Env:
         """What the next kernel will start with."""
@@ -125,12 +127,14 @@ class Keeping:
             own = {name: Setting(value, replaced.get(name)) for name, value in env.items()}
             _write_file(file, notebook, others | {gpu: own})
         except (CannotKeep, OSError, NewerVersion) as error:
-            return Status("refused", f"Nothing was kept: {error}.", (_FIRST_CELL,), _lines(env), can_undo=True)
+            return Status("refused", f"Nothing was kept: {error}.", (_FIRST_CELL,), permanent_lines(env), can_undo=True)
         details = [f"On this kind of GPU ({gpu}), %load_ext convmagic applies it from now on, before JAX starts."]
         if not os.path.exists(notebook):
             details.append(f"There is no file {notebook} now. If you have renamed it, put this in its first cell:")
         headline = f"Kept for {os.path.basename(notebook)}: {describe(env)}"
-        return Status("done", headline, tuple(details), _lines(env) if details[1:] else None, True, keeping="forget")
+        return Status(
+            "done", headline, tuple(details), permanent_lines(env) if details[1:] else None, True, keeping="forget"
+        )
 
     def forget(self) -> Status:
         notebook = attempt(self._notebook)
@@ -147,7 +151,7 @@ class Keeping:
         return self.in_force(f"Forgotten: {os.path.basename(notebook)} has no kept settings now.", *still)
 
     def apply(self, file: Path) -> str | None:
-        """Returns the line that says what it did."""
+        """Applies the settings that are kept in that file. Returns a line that says what it did."""
         try:
             kept = _read_file(file)
         except (OSError, ValueError) as error:
@@ -181,7 +185,7 @@ class Keeping:
         return " ".join(said)
 
     def yield_to(self, source: str) -> None:
-        """Before a cell that sets a kept variable, perhaps by its other name: with both set, JAX runs on the CPU."""
+        """Unsets a kept variable that this cell sets too. With both of its names set, JAX runs on the CPU."""
         kept = next((entry.env for entry in self._history.entries if entry.fix == KEPT), {})
         for name, value in kept.items():
             is_ours = value is not None and os.environ.get(name) == value
@@ -216,7 +220,7 @@ class Keeping:
         return path
 
     def _renamed(self, path: str) -> str | None:
-        """A kernel hears of a new name only at its next ordinary restart, but it knows the cells' ids."""
+        """Finds a renamed notebook by its cells' ids. A kernel hears the new name only at an ordinary restart."""
         marks = [
             f'"id": "{cell_id}"'.encode() for cell_id in {run.cell_id for run in self._cells.every_run()} if cell_id
         ]
@@ -224,7 +228,7 @@ class Keeping:
         return str(found[0]) if len(found) == 1 else None
 
     def _gpu(self) -> str:
-        """Of those that were visible before any fix."""
+        """The kind of GPU, such as "NVIDIA L4, 22.5 GiB", among those that were visible before any fix."""
         listed = (os.environ | self._history.replaced()).get(settings.VISIBLE_DEVICES)
         every = nvml.read_gpus()
         kinds = {f"{gpu.name}, {size(gpu.total)}" for gpu in gpus.in_cuda_order(every, listed) or every if gpu.name}
@@ -248,10 +252,6 @@ def _claimed_in(source: str) -> set[str]:
 def _rivals(name: str) -> tuple[str, ...]:
     """The variables that say the same thing."""
     return next((names for names in (settings.FRACTIONS, settings.TORCH_ALLOCATORS) if name in names), (name,))
-
-
-def _lines(env: Env) -> str:
-    return f"{shell_lines(env)}  # before Jupyter starts" if settings.LIBRARY_PATH in env else env_lines(env)
 
 
 def _read_or_nothing(file: Path) -> Kept:

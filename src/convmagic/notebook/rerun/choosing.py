@@ -37,7 +37,7 @@ class PageCell:
 
 @dataclass(frozen=True)
 class RerunOptions:
-    """How the user asked for it."""
+    """How the user asked for the cells to run again."""
 
     typed: bool = False
     skip: Collection[int] = ()  # execution counts if typed, else places in the question's list
@@ -72,7 +72,7 @@ class Rerun:
 
     @property
     def digest(self) -> str:
-        """Ties the user's yes to exactly what was shown."""
+        """A hash of the question, so that the user's yes holds only for exactly what was shown."""
         shown = [(cell.cell_id, cell.source, cell.concern) for cell in self.cells]
         return hashlib.sha256(ascii(shown).encode()).hexdigest()
 
@@ -88,7 +88,7 @@ class Rerun:
         return tuple(run.name for run in later if self.restarts and run.key not in again and not run.is_only_ours)
 
     def without(self, places: Collection[int]) -> "Rerun":
-        """The last cell stays."""
+        """Leaves out the cells at these places. The last cell always stays."""
         out = set(places) & set(range(len(self.cells) - 1))
         kept, skipped = ([cell for at, cell in enumerate(self.cells) if (at in out) is side] for side in (False, True))
         return replace(self, cells=tuple(kept), skipped=tuple(skipped))
@@ -97,7 +97,7 @@ class Rerun:
         return replace(self, cells=self.cells[-1:], left_out=(), restarts=False)
 
     def allowing(self, every: bool) -> "Rerun":
-        """Once the user has agreed to every cell, or to those that were said to endanger a file."""
+        """Lets cells change files: every one, or only those that the user was told would endanger a file."""
         cells = (replace(cell, allowed=every or cell.concern not in (None, NEVER_RAN)) for cell in self.cells)
         return replace(self, cells=tuple(cells))
 
@@ -107,7 +107,7 @@ class CannotRerun(Exception):
 
 
 def agreed(rerun: Rerun, options: RerunOptions) -> Rerun | None:
-    """None if the user must be asked first."""
+    """The cells that the user has agreed to, or None if the user must be asked first."""
     if options.typed:
         rerun = without_numbers(rerun, options.skip)
         for cell in rerun.cells if rerun.origin == "history" else ():
@@ -123,7 +123,7 @@ def agreed(rerun: Rerun, options: RerunOptions) -> Rerun | None:
 
 
 def trail(log: CellLog, has_failed: bool) -> Trail:
-    """Of the running cell. Cells that first ran once it had done its work are taken to lie below it."""
+    """The cells that led to the running one. Those that first ran after it had passed count as below it."""
     last = log.running
     if last is None:
         return Trail()
@@ -140,7 +140,7 @@ def newest(runs: Iterable[CellRun]) -> tuple[CellRun, ...]:
 
 
 def known_runs(trail: Trail, log: CellLog) -> tuple[CellRun, ...]:
-    """The trail's own may be from before a restart."""
+    """The newest run of each cell. Those in the trail may be from before a restart."""
     return newest([*trail.earlier, *filter(None, [trail.last]), *log.every_run()])
 
 
@@ -162,14 +162,14 @@ def from_page(
 
 
 def from_page_later(last: CellRun, runs: tuple[CellRun, ...], skip: Collection[int]) -> Rerun:
-    """For a typed command. While that runs, the kernel cannot hear the page."""
+    """Leaves the choice until after the restart: while a typed command runs, the kernel cannot hear the page."""
     others = [PlannedCell(run.source, run.cell_id, run.name, run) for run in runs if run.key != last.key]
     every = Rerun((*others, PlannedCell(last.source, last.cell_id, last.name)), "page", last, runs)
     return replace(without_numbers(every, skip), cells=())
 
 
 def confirmed_by(page: Sequence[PageCell], rerun: Rerun) -> Rerun:
-    """After the restart, during which the user may have gone on typing."""
+    """Checks the cells against the page after the restart, during which the user may have edited them."""
 
     def key(cell: PlannedCell) -> str | None:
         return cell.last_run.key if cell.last_run else cell.cell_id

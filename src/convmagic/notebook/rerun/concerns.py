@@ -40,7 +40,7 @@ _UNKNOWN = "\0"  # in a path, a part that only running would tell
 
 
 def with_concerns(rerun: Rerun, shell: Any, files: FileWatch) -> Rerun:
-    reader = _Reader(shell)
+    reader = _CellReader(shell)
     native = attempt(_native_files, {shell.starting_dir, attempt(os.getcwd) or shell.starting_dir}) or {}
 
     def there(paths: Iterable[str]) -> str:
@@ -69,7 +69,7 @@ def files_at(path: str) -> Iterator[str]:
 
 
 def _native_files(folders: Iterable[str]) -> dict[str, float]:
-    """With the time at which each was written. Those nearest the top come first, as a data set may be huge."""
+    """Files of the kinds that native code writes, with their times. The search is bounded, and top first."""
     found, queue = {}, list(folders)
     for folder in itertools.islice(queue, _MOST_FOLDERS):
         for entry in itertools.islice(attempt(os.scandir, folder) or (), 2000):
@@ -87,7 +87,7 @@ def _written_during(run: CellRun, files: dict[str, float]) -> list[str]:
     return [path for path, time in files.items() if run.began - tick <= time <= run.began + (run.seconds or 0)]
 
 
-class _Reader:
+class _CellReader:
     """Reads cells in their order, without running any of their code."""
 
     def __init__(self, shell: Any) -> None:
@@ -117,7 +117,7 @@ class _Reader:
         return targets, not all(map(_is_harmless, commands))
 
     def _walk(self, node: ast.AST, seen: set[str]) -> Iterator[ast.AST]:
-        """A function's body counts for the cell that uses it."""
+        """Yields a cell's nodes. A function's body counts for the cell that uses it, and not where it is defined."""
         for child in ast.iter_child_nodes(node):
             if isinstance(child, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef) and type(node) is ast.Module:
                 self._functions[child.name] = child
@@ -142,7 +142,7 @@ class _Reader:
             commands += [_UNKNOWN] * runs_a_program
 
     def _written_by(self, call: ast.Call) -> list[str] | None:
-        """None unless it writes or removes. Empty if its path is unknown."""
+        """The paths that a call writes or removes. None if it does neither, and empty if its path is unknown."""
         name = ast.unparse(call.func)
         parts = [*call.args, *(keyword.value for keyword in call.keywords)]
         texts = [self._text(part) for part in parts]
@@ -184,7 +184,7 @@ class _Reader:
 
 
 def _is_path(value: object) -> bool:
-    """By its type alone, since a proxy's __class__ runs code."""
+    """Whether it may be a path, judged by `type`, since `isinstance` would run a proxy's code."""
     return issubclass(type(value), PurePath) or (type(value) is str and len(value) < 1000)
 
 

@@ -24,7 +24,7 @@ def last_time(cell: PlannedCell) -> str:
 
 
 def announcement(rerun: Rerun) -> list[str]:
-    """For a typed command, whose output is saved."""
+    """What a typed command says of the cells. It shows none of their text, since its output is saved."""
     if rerun.origin == "page":
         return [f"After the restart, the page runs its cells up to {rerun.last.name}. {SIDE_EFFECTS}"]
     listed = [f"    {cell.name}  ({last_time(cell)})" for cell in rerun.cells]

@@ -25,7 +25,7 @@ _LONGEST_TAIL = 4000
 
 
 def go_on(kernel: Any, request: Request, work: Callable[[RunCell], Awaitable[None]]) -> None:
-    """The loop has not started yet, so this comes before every request that waits."""
+    """Schedules `work` as a request. A new kernel's loop has not started yet, so it comes before all others."""
     from tornado.ioloop import IOLoop
 
     IOLoop.current().add_callback(_as_a_request, kernel, request, work)
@@ -50,7 +50,7 @@ async def _as_a_request(kernel: Any, request: Request, work: Callable[[RunCell],
 
 @contextlib.contextmanager
 def _other_cells_waiting(kernel: Any) -> Iterator[None]:
-    """A cell's `await` lets the kernel read its next request."""
+    """Holds back other cells, which the kernel would begin as soon as one of these reaches an `await`."""
     handlers, done = kernel.shell_handlers, asyncio.Event()
     execute = handlers["execute_request"]
 
@@ -72,7 +72,7 @@ def _other_cells_waiting(kernel: Any) -> Iterator[None]:
 async def _run(
     kernel: Any, asker: dict[str, Any], cell: PlannedCell, is_last: bool, hear: Callable[[str], None]
 ) -> None:
-    """The last cell writes under the one that asked. Another's output could hold a secret, so it goes to its own."""
+    """Runs one cell. The last writes under the card. Others write under their own, as output may be secret."""
     shell, number = kernel.shell, cell.last_run.number if cell.last_run else None
     while len(shell.history_manager.input_hist_raw) < (number or 0):  # so that it keeps the number on the page
         shell.history_manager.input_hist_raw.append("")

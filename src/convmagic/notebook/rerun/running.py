@@ -17,7 +17,7 @@ _WORK_WORTH_SAVING = 10.0  # seconds
 
 
 class FileProtected(BaseException):
-    """No Exception, so that the cell's own handlers do not carry on without the file."""
+    """It is no `Exception`, so that the cell's own handlers do not carry on without the file."""
 
     def _render_traceback_(self) -> list[str]:
         return [f"convmagic stopped this cell before it removed or overwrote {self}."]
@@ -41,7 +41,7 @@ class Progress:
         return f"{self.cell.name}, cell {self.at + 1} of {len(self.rerun.cells)}"
 
     def cell_began(self, run: CellRun) -> bool:
-        """Returns whether it is the one that is due."""
+        """Returns whether it is the cell that was to run next."""
         if run.source != self.cell.source:
             return False
         self._cell_began, self._protected = time.time(), None
@@ -74,14 +74,14 @@ class Progress:
         self.outcome = False, said
 
     def notes(self) -> list[str]:
-        """What the new kernel lacks."""
+        """Says which cells did not run again, and so what the new kernel lacks."""
         rerun, notes = self.rerun, []
         if rerun.skipped:
             notes.append(f"Left out, as you asked: {listing([cell.name for cell in rerun.skipped])}.")
         return [*notes, *absences(rerun)]
 
     def _place_now(self) -> str:
-        """A page has renewed its counters."""
+        """Where it stopped. A page has given its cells new numbers, so their old names are left out."""
         if self.rerun.origin == "page":
             return f"cell {self.at + 1} of {len(self.rerun.cells)}"
         return self.place

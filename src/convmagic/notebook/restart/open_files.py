@@ -23,7 +23,7 @@ def close() -> None:
 
 
 def flush_and_end_compressed() -> None:
-    """A flush does not end a gzip file. One whose owner has a finaliser is left to it, as it may have more to write."""
+    """Also closes gzip files and the like, but for one whose owner has a finaliser that may write more."""
     files = _files()
     _call_on_each("flush", files)
     if wrappers := {id(file): file for file in files if type(file) not in _LAYERS}:

@@ -42,7 +42,7 @@ def _reset(thread: dict[str, Any], server: int) -> None:
 
 
 def _close_descriptors() -> None:
-    """All but the hand-over's. A driver's would keep its GPU memory."""
+    """Closes all but the hand-over's. An open descriptor of the driver would keep its GPU memory."""
     handover = int(os.environ.get("CONVMAGIC_HANDOVER", "2").rpartition(":")[2])
     os.closerange(3, handover)
     os.closerange(handover + 1, max(map(int, os.listdir("/proc/self/fd"))) + 1)
@@ -56,7 +56,7 @@ def _reset_signals(ignored: list[int]) -> None:
 
 
 def _lower_limits(server: int) -> None:
-    """Raises none, since a launcher may have set it. A hard limit or a stack size of its own also suggests one."""
+    """Lowers limits to the server's. One that is lower, or has another hard limit, may be a launcher's."""
     import resource  # Windows has none
 
     for kind in {kind for name, kind in vars(resource).items() if name.startswith("RLIMIT_")} - {resource.RLIMIT_STACK}:

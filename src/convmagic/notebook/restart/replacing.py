@@ -103,7 +103,7 @@ def schedule(shell: Any, changes: Mapping[str, str | None], streams: Sequence[An
 
 
 def _stop_listening(kernel: Any, restart: Callable[[], None]) -> None:
-    """What is sent to a closed socket waits for the next kernel. What an open one took during shutdown is lost."""
+    """Closes the socket for requests. What is sent then waits for the next kernel, and so is not lost."""
     deadline, stream = time.monotonic() + _LONGEST_WAIT, kernel.shell_stream
 
     def close_when_quiet(before: int | None) -> None:

@@ -32,7 +32,7 @@ _FINALISATION_LIMIT = 10
 
 
 def exit_and_exec(app: Any, streams: Sequence[Any], command: Sequence[str], env: Mapping[str, str]) -> NoReturn:
-    """Where it cannot get as far as `exec` the process dies, and the server starts a new kernel."""
+    """Shuts down, and then runs `command`. If it cannot get that far it dies, and the server starts anew."""
     # As bytes, since the codecs are gone by the end.
     encoded_env = {os.fsencode(name): os.fsencode(value) for name, value in env.items()}
     replace = partial(os.execve, os.fsencode(command[0]), list(map(os.fsencode, command)), encoded_env)
@@ -74,7 +74,7 @@ def _run_exit_handlers(app: Any) -> None:
 
 
 def _replace_when_late(replace: Callable[[], object], flush_c_files: Callable[[], object], logs: list[Any]) -> None:
-    """For an exit handler that hangs. Finalisation stops this thread."""
+    """Replaces the process if an exit handler hangs. Otherwise finalisation stops this thread first."""
     time.sleep(_HANDLER_LIMIT)
     try:
         for save in (
@@ -99,7 +99,7 @@ def _leave_nothing_attached(logs: list[Any]) -> None:
 
 
 def _die_after(seconds: int) -> None:
-    """By an alarm, since no thread runs during finalisation. The reset script cancels it."""
+    """Sets an alarm that kills, since no thread runs during finalisation. The reset script cancels it."""
     for action in (signal.SIG_IGN, signal.SIG_DFL):  # the first drops one that is pending
         signal.signal(signal.SIGALRM, action)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])

@@ -30,7 +30,7 @@ _FATAL_SIGNALS = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, 
 
 
 class _StackFile:
-    """faulthandler keeps this alive until someone else enables or disables it."""
+    """Tells whether faulthandler is still ours: it keeps this alive until someone enables or disables it."""
 
     def __init__(self, descriptor: int) -> None:
         self.fileno = lambda: descriptor
@@ -69,7 +69,7 @@ class BlackBox:
             os.write(self._file, json.dumps(self._state).encode() + b"\n")
 
     def take_remains(self) -> "Remains | None":
-        """Those of this notebook's previous kernel, once."""
+        """What this notebook's previous kernel left behind. It is deleted as it is read."""
         earlier, self._earlier = self._earlier, []
         if not earlier:
             return None
@@ -98,7 +98,7 @@ class BlackBox:
         return bool(self._stack_file and self._stack_file())
 
     def _let_go(self) -> None:
-        """As a forked child must, whose crash is not the kernel's."""
+        """Sends stacks nowhere from now on. A forked child does this, since its crash is not the kernel's."""
         if self._file >= 0:
             with open(os.devnull, "w") as nowhere:
                 os.dup2(nowhere.fileno(), self._file, inheritable=False)

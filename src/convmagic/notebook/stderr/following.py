@@ -38,7 +38,7 @@ class StderrFile:
 
     @property
     def length(self) -> int:
-        """Of what has been passed on."""
+        """The bytes that have been passed on so far."""
         return self._offset
 
     def drain(self) -> None:
@@ -95,7 +95,7 @@ class StderrFile:
             os.close(self._reader)
 
     def _release_disk_space(self) -> None:
-        """Punches a hole: truncating would race with the writers."""
+        """Frees what has been read by punching a hole in the file. Truncating would race with the writers."""
         import mmap
 
         end = (self._offset - _KEPT_ON_DISK) // _CHUNK * _CHUNK

@@ -84,7 +84,7 @@ def _serve(kernel: int, pipe: int, control: int, log: int, previous: int) -> byt
 
 
 def _read(descriptor: int, length: int = _MORE_THAN_A_PIPE_HOLDS) -> bytes | None:
-    """None at its end."""
+    """Reads without waiting. Returns None once the other end has closed."""
     try:
         return os.read(descriptor, length) or None
     except BlockingIOError:

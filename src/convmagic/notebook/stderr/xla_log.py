@@ -39,7 +39,7 @@ class XlaLog:
 
     @property
     def worth_reading(self) -> bool:
-        """A cheap test, so that harmless noise costs a cell next to nothing."""
+        """Whether it may hold a warning. The test is cheap, so that harmless noise costs a cell next to nothing."""
         if not self._text:
             return False
         from convmagic.model.messages import Caution

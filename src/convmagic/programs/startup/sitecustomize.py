@@ -27,7 +27,7 @@ class _Finder:
             try:
                 from convmagic.programs import inside
 
-                inside.Program(_FOLDER)
+                inside.ProgramHost(_FOLDER)
             except Exception as error:
                 if os.path.isdir(_FOLDER):  # else the run has ended, and left this process behind
                     sys.stderr.write("convmagic cannot watch this process: " + repr(error) + "\n")

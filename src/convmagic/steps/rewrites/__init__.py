@@ -12,7 +12,7 @@ class Goal:
     peak: float  # of the account
     donated: Collection[int] = ()
     on_gpu: bool = False
-    work: float = float("inf")  # of a version that meets it already, so that a slower one is not worth making
+    work: float = float("inf")  # of a variant that meets it already, so that a slower one is not worth making
     in_a_loop: bool = False  # the program is a loop's body
     two_sides: bool = False  # whether tiles may be left for a further rewrite to cut along another side
 
@@ -20,7 +20,7 @@ class Goal:
         return account(program, self.donated)
 
     def rank(self, usage: Account) -> tuple[float, float]:
-        """Of those that meet it, the quickest comes first. Of the others, the smallest."""
+        """A sort key. Of the programs that meet the goal, the quickest comes first; of the others, the smallest."""
         return max(usage.peak, self.peak), usage.work
 
 

@@ -35,7 +35,7 @@ class _Strip(NamedTuple):
         return (*self.image.shape[: self.dim], self.length, *self.image.shape[self.dim + 1 :])
 
     def lies_at(self, shape: tuple[int, ...], dim: int) -> bool:
-        """In a value that has its numbers in another shape."""
+        """Whether its dimension is `dim` of a value that holds the same numbers in that shape."""
         return math.prod(shape[:dim]) == math.prod(self.image.shape[: self.dim])
 
 
@@ -97,7 +97,7 @@ def _follow(op: Op, strips: dict[Value, _Strip]) -> list[_Strip]:
 
 
 def _added_at_the_ends(op: Op) -> list[tuple[int, int]]:
-    """For each dimension of a slice or a pad. Empty if it skips positions, or spreads them out."""
+    """What a slice or a pad adds at both ends of each dimension. Empty if it skips or spreads positions."""
     if op.name == "slice":
         ends = zip(op.params["start_indices"], op.params["limit_indices"], op.inputs[0].shape, strict=True)
         return [(-start, end - size) for start, end, size in ends] * (set(op.params["strides"] or [1]) == {1})
@@ -106,7 +106,7 @@ def _added_at_the_ends(op: Op) -> list[tuple[int, int]]:
 
 
 def _in_another_shape(op: Op, strip: _Strip) -> list[_Strip]:
-    """As when one row is repeated, or the repeats' gradients are summed."""
+    """Follows a strip through a change of shape, as when a row is repeated or the repeats are summed."""
     before, after = op.inputs[0].shape, op.outputs[0].shape if op.outputs else ()
     if op.name == "reshape":
         return [strip] * (op.params["dimensions"] is None)

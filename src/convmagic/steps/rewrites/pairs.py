@@ -28,7 +28,7 @@ def scans_stacking_less(program: Program) -> Iterator[Program]:
 
 
 def with_both_passes_in_one_body(program: Program) -> Program:
-    """That saves nothing by itself, but such a body can be rewritten like any program."""
+    """Puts the forward pass into the gradient's body. That saves nothing yet, but the body can be rewritten."""
     return _with_pairs(program, ("cond", "shard_map"), _joined)
 
 

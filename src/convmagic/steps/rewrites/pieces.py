@@ -29,7 +29,7 @@ _REDUCERS = {
 
 
 class Margin(NamedTuple):
-    """Beyond the range that a piece owns, at scale 1. One side may be negative."""
+    """How far a value is computed beyond the range that a piece owns, at scale 1. One side may be negative."""
 
     before: Fraction = Fraction(0)
     after: Fraction = Fraction(0)
@@ -67,7 +67,7 @@ class Loop:
 
     @cached_property
     def margins(self) -> dict[Op, Margin]:
-        """Over which each operation's results are computed."""
+        """The margin over which each operation's results are computed."""
         margins, wanted = dict.fromkeys(self.ops, Margin()), dict.fromkeys(self.results, Margin())
         for op in reversed(self.ops) if self.has_windows else ():
             split, margin = self.splits[op], None
@@ -274,7 +274,7 @@ class _Piece:
         return self._start(part) + low + jnp.arange(length, dtype="int32")
 
     def _is_inside(self, value: Value, part: Part, margin: Margin) -> bool:
-        """In every piece."""
+        """Whether every piece, with that margin, lies inside the value."""
         low, length = self._range(part, margin)
         return low >= 0 and (self.count - 1) * self.size * part.scale + low + length <= self._length(value, part)
 
@@ -284,7 +284,7 @@ class _Piece:
         return jnp.clip(places - (places >= length) * int(self.size * part.scale), 0, length - 1)
 
     def _indices(self, value: Value, part: Part, margin: Margin) -> Any:
-        """Along the whole value's dimension."""
+        """The piece's indices along the whole value's dimension."""
         own, length = self._sources(value, part, margin), self._length(value, part)
         own += lax.axis_index(self.sharded.names) * length if self.sharded else 0
         return (jnp.arange(part.outer, dtype="int32")[:, None] * part.length(value) + own).reshape(-1)
@@ -498,7 +498,7 @@ def _dim(part: Part) -> int:
 
 
 def _runs(x: Any, part: Part) -> Any:
-    """With the axis as a dimension of its own."""
+    """Reshapes it, so that the axis is a dimension of its own."""
     return x if part.outer == 1 else x.reshape(*x.shape[: part.dim], part.outer, -1, *x.shape[part.dim + 1 :])
 
 
@@ -529,7 +529,7 @@ def _across_devices(reduction: str, x: Any, names: tuple[str, ...]) -> Any:
 
 
 def _varying_like(x: Any, aval: Any) -> Any:
-    """Among the devices of a `shard_map`."""
+    """Marks `x` as varying among the devices of a `shard_map`, along the axes that `aval` does."""
     missing = tuple(sorted(varying_axes(aval) - varying_axes(jax.typeof(x))))
     return jax_private.get("pvary")(x, missing) if missing else x
 
@@ -539,7 +539,7 @@ def _strong(x: Any, dtype: Any) -> Any:
 
 
 def _typed_like(x: Any, aval: Any) -> Any:
-    """A Python number's weak type decides the dtypes of the user's later arithmetic."""
+    """Casts to that type, weak or not. A weak type decides the dtypes of the user's later arithmetic."""
     own = jax.typeof(x)
     if (own.dtype, own.weak_type) == (aval.dtype, aval.weak_type):
         return x

@@ -25,10 +25,10 @@ class Segment(NamedTuple):
 
 
 def recompute(program: Program, goal: Goal) -> Iterator[Account]:
-    for version in dict.fromkeys([program, *pairs.scans_stacking_less(program)]):
-        yield (whole := goal.account(version))
+    for variant in dict.fromkeys([program, *pairs.scans_stacking_less(program)]):
+        yield (whole := goal.account(variant))
         if whole.peak > goal.peak:
-            yield from _in_segments(version, goal)
+            yield from _in_segments(variant, goal)
 
 
 def _in_segments(program: Program, goal: Goal) -> list[Account]:
@@ -71,7 +71,7 @@ class _Segmenter:
         return [list(layout) for layout in dict.fromkeys(map(tuple, layouts)) if layout]
 
     def rewritten(self, segments: Sequence[Segment]) -> Program:
-        """Operations keep their order, so effects do too."""
+        """The program with these segments made anew. Operations keep their order, so effects do too."""
         source = self._program.ops
         dropped = {segment: self._dropped(segment) for segment in segments}
         waiting = {value: segment for segment, values in dropped.items() for value in values}
@@ -100,7 +100,7 @@ class _Segmenter:
             start = stop
 
     def _is_broadcast(self, value: Value) -> bool:
-        """Then it is made anew wherever it is needed, since a barrier would make XLA store it."""
+        """A broadcast is made anew wherever it is needed, since a barrier would make XLA store it."""
         return value in self._maker and self._program.ops[self._maker[value]].name in BROADCASTS
 
     def _is_kept(self, value: Value, segment: Segment) -> bool:

@@ -37,7 +37,7 @@ class Region:
             )
 
     def size_up_to(self, most: float) -> int:
-        """A GPU's matrix units want multiples of 8, and pieces that divide the length need no masks."""
+        """The best size of piece up to `most`. A GPU wants multiples of 8, and even pieces need no masks."""
         grain = (
             math.lcm(self.grain, _ALIGNED) if min(most, self.length / 2) >= 4 * _ALIGNED * self.grain else self.grain
         )
@@ -57,7 +57,7 @@ class Region:
 
     @cached_property
     def description(self) -> str:
-        """In the user's terms, with a gap for the number of pieces."""
+        """What is split, in the user's terms, with a gap for the number of pieces."""
         if self.width is not None:
             return "the image into {:,} tiles"
         length = min(part.length(value) for value, part in self._parts)
@@ -133,7 +133,7 @@ def _regions(
 
 
 def _stores_a_piece(op: Op, body: Program, axes: Axes) -> bool:
-    """As a loop does in what it carries. Run whole, that happens in place. Split, it would need a copy of all of it."""
+    """Whether it writes a piece into what its loop carries. Whole, that is in place; split, it needs a copy."""
     is_last = is_in_place(op, body) and len(axes.touching[op.outputs[0]]) == 1
     return is_last and op.name == "dynamic_update_slice" and op.inputs[1].bytes * 2 <= op.inputs[0].bytes
 
@@ -158,7 +158,7 @@ def _between_large_ones(axes: Axes, reached: dict[Op, Split], is_large: Callable
 
 
 def _without_whole_thresholds(axes: Axes, splits: dict[Op, Split]) -> dict[Op, Split]:
-    """One that is needed whole is picked outside the loops, from the stored copy that its comparison then reads too."""
+    """Leaves out each threshold that is needed whole. It is then picked from the copy that it is compared with."""
 
     def flows(op: Op) -> bool:
         results = zip(op.outputs, splits[op].parts[len(op.inputs) :], strict=True)

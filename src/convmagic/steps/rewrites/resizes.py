@@ -120,7 +120,7 @@ def _as_product(op: Op, image: Value, dim: int, matrix: Any, to: int) -> list[Op
 
 
 def is_near(distance: int, side: int) -> bool:
-    """As the two ends of a border are."""
+    """Whether two positions along a side are as close as the two ends of a border are."""
     return abs(distance) <= max(8, side / 4)
 
 

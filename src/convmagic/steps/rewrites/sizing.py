@@ -22,7 +22,7 @@ _FILLS_A_GPU = 2**29  # bytes of one conv's tensors
 _WORTH_HALVING = 1.03  # of a loop's work
 
 
-class Body:
+class LoopCost:
     """A loop's memory and work, which both rise in a straight line with the size of its pieces."""
 
     def __init__(self, loop: Loop, work: dict[Op, float], stored: dict[Value, int]) -> None:
@@ -78,7 +78,7 @@ class Body:
         return int((self._base + self._slope * size).max())
 
     def peak_of_square(self, side: int, width: float) -> float:
-        """Of a tile that is cut as finely across that width. Its results are then put together before they leave."""
+        """The peak of a tile that is cut as finely across that width, and whose results are then joined."""
         positions = side + self.peak(0) / max(self.peak(1) - self.peak(0), 1)
         return self.peak(side) * min(positions / width, 1) + self._results * side
 
@@ -86,7 +86,7 @@ class Body:
         return float(self._work @ (size, 1))
 
 
-def by_room(rooms: dict[Body, float]) -> list[dict[Body, float]]:
+def by_room(rooms: dict[LoopCost, float]) -> list[dict[LoopCost, float]]:
     """The passes that have room for far larger pieces, and the others. Each further size would be tuned anew."""
     sizes = {body: body.largest_size(room) for body, room in rooms.items()}
     line = max(min(sizes.values()), 1) * _FAR_LARGER
@@ -94,12 +94,12 @@ def by_room(rooms: dict[Body, float]) -> list[dict[Body, float]]:
     return list(filter(None, groups))
 
 
-def looped_work(goal: Goal, region: Region, body: Body, size: int) -> float:
+def looped_work(goal: Goal, region: Region, body: LoopCost, size: int) -> float:
     return math.ceil(region.length / size) * (body.work(size) + _LAUNCH * body.kernels * goal.on_gpu)
 
 
-def _easy_to_tune(goal: Goal, region: Region, bodies: Collection[Body], size: int) -> int:
-    """XLA tries some thirty kernels on each conv. One with no room for its scratch space leaks a result's bytes."""
+def _easy_to_tune(goal: Goal, region: Region, bodies: Collection[LoopCost], size: int) -> int:
+    """Halves the pieces while that costs little, so that XLA has room to try its kernels. Without, it leaks."""
 
     def work(size: int) -> float:
         return sum(looped_work(goal, region, body, size) for body in bodies)
@@ -112,8 +112,8 @@ def _easy_to_tune(goal: Goal, region: Region, bodies: Collection[Body], size: in
     return size
 
 
-def piece_size(goal: Goal, region: Region, rooms: dict[Body, float]) -> tuple[int, bool]:
-    """Also says whether a piece has to be cut again. A thin tile is mostly overlap, and a square one far less."""
+def piece_size(goal: Goal, region: Region, rooms: dict[LoopCost, float]) -> tuple[int, bool]:
+    """The size, and whether to cut along a second side. A thin tile is mostly overlap, and a square far less."""
     thin = region.size_up_to(min(body.largest_size(room) for body, room in rooms.items()))
     thin = _easy_to_tune(goal, region, rooms, thin)
     if not (goal.two_sides and (width := region.width)):

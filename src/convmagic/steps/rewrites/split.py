@@ -22,7 +22,7 @@ from convmagic.steps.rewrites.borders import with_borders_as_windows
 from convmagic.steps.rewrites.pieces import Loop
 from convmagic.steps.rewrites.regions import Region, choices
 from convmagic.steps.rewrites.resizes import with_resizes_as_windows
-from convmagic.steps.rewrites.sizing import Body, by_room, looped_work, piece_size
+from convmagic.steps.rewrites.sizing import LoopCost, by_room, looped_work, piece_size
 
 _GOOD_ENOUGH = 1.1  # of the program's own work
 _ROOM_FOR_PIECES = (0.3, 0.12, 0.04)  # of a loop's room. The rest may go to values that are kept whole.
@@ -46,26 +46,26 @@ class _Pass:
 
 def split(program: Program, goal: Goal) -> Iterator[Account]:
     work, least = goal.account(program).work, (math.inf, math.inf)
-    for version in _versions(program):
-        for plan in _promising_first(_Plan(version, regions, goal) for regions in choices(version, goal)):
-            # Working out the loops' bodies takes long where there are many, so only a plan that may win gets that far.
-            if work * (1 + _LEAST_WORK_A_LOOP * (plan.most_passes - 2)) < goal.work and plan.bound < least:
-                for result in plan.accounts(work * _WORTH_KEEPING):
+    for variant in _variants(program):
+        for schedule in _promising_first(_Schedule(variant, regions, goal) for regions in choices(variant, goal)):
+            # Working out many loops' bodies takes long, so only a schedule that may win gets that far.
+            if work * (1 + _LEAST_WORK_A_LOOP * (schedule.most_passes - 2)) < goal.work and schedule.bound < least:
+                for result in schedule.accounts(work * _WORTH_KEEPING):
                     yield result
                     if (least := min(least, goal.rank(result))) <= (goal.peak, work * _GOOD_ENOUGH):
                         return
 
 
-def _promising_first(plans: Iterator["_Plan"]) -> Iterator["_Plan"]:
+def _promising_first(schedules: Iterator["_Schedule"]) -> Iterator["_Schedule"]:
     later = []
-    for plan in plans:
-        if plan.most_passes <= _FEW_PASSES:
-            yield plan
+    for schedule in schedules:
+        if schedule.most_passes <= _FEW_PASSES:
+            yield schedule
         else:
-            later.append(plan)
+            later.append(schedule)
     # Of those that are about as good, the earlier dimension's comes first. That is the batch, and not the channels.
-    alike = min((plan.bound for plan in later), default=(0, 0))[1] * _ABOUT_AS_GOOD
-    yield from sorted(later, key=lambda plan: (plan.bound[0], max(plan.bound[1], alike)))
+    alike = min((schedule.bound for schedule in later), default=(0, 0))[1] * _ABOUT_AS_GOOD
+    yield from sorted(later, key=lambda schedule: (schedule.bound[0], max(schedule.bound[1], alike)))
 
 
 def with_grouped_gradients_split(program: Program) -> Program:
@@ -86,7 +86,7 @@ def with_grouped_gradients_split(program: Program) -> Program:
     return program.with_ops(ops)
 
 
-def _versions(program: Program) -> Iterator[Program]:
+def _variants(program: Program) -> Iterator[Program]:
     ops: list[Op] = []
     reversals = {op.outputs[0]: op for op in program.ops if op.name == "rev"}
     for op in program.ops:
@@ -108,7 +108,7 @@ def _with_its_reversal(conv: Op, reversal: Op | None) -> Op:
     return replace(conv, inputs=[conv.inputs[0], *reversal.inputs], flips=True) if is_a_filter else conv
 
 
-class _Plan:
+class _Schedule:
     def __init__(self, program: Program, regions: list[Region], goal: Goal) -> None:
         self._program, self._goal = program, goal
         self._region = {op: region for region in regions for op in region.splits}
@@ -117,7 +117,7 @@ class _Plan:
         self._stored = stored_until(program)
         self._work = {op: self._work_of(op) for op in self._region}
         self._flows = {op: [at for at in range(len(op.inputs)) if self._is_flow(op, at)] for op in self._region}
-        self._pass_of = self._schedule()
+        self._pass_of = self._assign_passes()
         self._order = self._ordered()
         self._passes = [item for item in self._order if isinstance(item, _Pass)]
         self._index = {item: at for at, item in enumerate(self._passes)}
@@ -151,7 +151,7 @@ class _Plan:
 
     # Which pass completes which value
 
-    def _schedule(self) -> dict[Value, _Pass]:
+    def _assign_passes(self) -> dict[Value, _Pass]:
         """A value goes to the pass that has most of its operands at hand, among those that its readers allow."""
         ops = self._program.ops
         whole = {*self._program.outputs, *(value for op in ops for value in self._whole_inputs(op))}
@@ -344,7 +344,7 @@ class _Plan:
         return {value: work[0 if self._sums_across(op) else place[value]] for value, op in makers.items()}
 
     def _sums_across(self, op: Op) -> bool:
-        """Over an image's other side. Once that is cut too, each such sum takes a whole pass."""
+        """Whether it sums over the image's other side. Once that is cut too, each such sum takes a whole pass."""
         width, part = self._region[op].width, self._region[op].splits[op].parts[0] if op.role is Role.REDUCING else None
         if not (self._goal.two_sides and width and part):
             return False
@@ -353,7 +353,7 @@ class _Plan:
     # The program
 
     def accounts(self, worth: float) -> Iterator[Account]:
-        """With nothing kept, each of many passes would repeat all before it. There that is the last resort."""
+        """Yields it with more and more room for pieces. Keeping nothing comes last where there are many passes."""
         lowest = math.inf
         if self.most_passes <= _FEW_PASSES:
             yield self._account()
@@ -386,12 +386,12 @@ class _Plan:
 
     def _account(self) -> Account:
         outer, empty = self._outline()
-        loops = {item: (op, loop, Body(loop, self._work, self._stored)) for item, (op, loop) in empty.items()}
-        rooms: dict[Region, dict[Body, float]] = defaultdict(dict)
+        loops = {item: (op, loop, LoopCost(loop, self._work, self._stored)) for item, (op, loop) in empty.items()}
+        rooms: dict[Region, dict[LoopCost, float]] = defaultdict(dict)
         for item, (op, _, body) in loops.items():
             level = outer.beside[op]
             rooms[item.region][body] = max(self._goal.peak - level, level * _NO_GAIN * (level >= self._goal.peak))
-        sizes: dict[Body, tuple[int, bool]] = {}
+        sizes: dict[LoopCost, tuple[int, bool]] = {}
         for region, own in rooms.items():
             for group in by_room(own) if len(own) > _FEW_PASSES and not region.has_windows else [own]:
                 sizes |= dict.fromkeys(group, piece_size(self._goal, region, group))

@@ -32,7 +32,7 @@ def load_ipython_extension(shell: Any) -> None:
 
 
 def _import_package(folder: Path) -> None:
-    """By its place: the notebook may have taken that off the path again, or left another copy in front."""
+    """Imports it by its folder. The notebook may have taken that off the path, or put another copy in front."""
     spec = importlib.util.spec_from_file_location("convmagic", folder / "__init__.py")
     assert spec is not None and spec.loader is not None
     package = importlib.util.module_from_spec(spec)

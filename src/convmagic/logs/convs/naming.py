@@ -1,14 +1,43 @@
-"""JAX writes a conv's gradients as ordinary convs with swapped axes. This turns them back."""
+"""Names a conv as its user knows it: by its layer, and as a forward conv or one of the two gradients.
 
+JAX names an operation like `jit(step)/transpose(jvp(Net))/Conv_0/conv_general_dilated`, and writes a gradient as an
+ordinary conv with swapped axes.
+"""
+
+import itertools
+import re
 from dataclasses import replace
 
-from convmagic.logs.convs import op_names
 from convmagic.model.evidence import Conv, ConvKind, Shape
+
+_PLUMBING = re.compile(
+    r"while|scan|branch_\d+_fun|checkpoint|remat\d?|rematted_computation|closed_call|core_call"
+    r"|custom_[jv][vj]p_call\w*|shard_map|shmap_body|p?jit"
+)
+
+
+def without_parameters(op_name: str) -> str:
+    """Older JAX appends the primitive's parameters; XLA joins the names of merged operations with `;`."""
+    return re.sub(r"(?<=conv_general_dilated)\[.*", "", op_name.partition(";")[0]).replace("/jit(main)", "")
+
+
+def layer(op_name: str | None) -> str | None:
+    scopes = (op_name or "").rpartition("/")[0]
+    scopes = re.sub(r"\b(?:p?jit|pmap|xla_pmap)\([^()]*\)", "", scopes)
+    scopes = re.sub(r"\b\w+\(|\)", "", scopes)
+    scopes = re.sub(r"\bwhile/(?:body|cond)\b|\bcond/(?=branch_)", "", scopes)  # alone, these are the user's names
+    names = (name for name in scopes.split("/") if name and not _PLUMBING.fullmatch(name))
+    return "/".join(name for name, _ in itertools.groupby(names)) or None
+
+
+def is_gradient(op_name: str | None) -> bool:
+    # A checkpoint's forward pass is recomputed inside the transposed function.
+    return op_name is not None and "transpose(" in op_name and "rematted_computation" not in op_name
 
 
 def name_gradients(convs: list[Conv]) -> list[Conv]:
     convs = [as_kind(conv, _kind(conv)) for conv in convs]
-    if not any(op_names.is_gradient(conv.op_name) for conv in convs):
+    if not any(is_gradient(conv.op_name) for conv in convs):
         # Older JAX marks no gradient outside a named scope. An input's has the filter's in and out swapped.
         layouts = {conv.tensor("filter").labels for conv in convs if conv.kind == "backward-filter"}
         swapped = {_swap(labels, "io", "oi") for labels in layouts} - layouts
@@ -37,7 +66,7 @@ def as_kind(conv: Conv, kind: ConvKind) -> Conv:
 def _kind(conv: Conv) -> ConvKind:
     lhs, rhs, _ = (tensor.labels for tensor in conv.tensors)
     features_first = lhs.find("f") < lhs.find("b")
-    if op_names.is_gradient(conv.op_name):
+    if is_gradient(conv.op_name):
         return "backward-filter" if features_first else "backward-input"
     # Outside jit the name does not mark a gradient, but nobody writes this layout by hand.
     return "backward-filter" if lhs.startswith("f") and rhs.startswith("i") else "forward"
