@@ -42,13 +42,15 @@ STACKS = {
         "3.13", "test-kernel,test-models", [*kernel_tests("deaths", "front_ends", "hook"), *marked("each_jax")]
     ),
     "oldest": Stack("3.10", "test-batch,test-kernel,test-models", marked("each_jax or each_ipykernel or each_python")),
-    "subshells": Stack(
+    "frameworks": Stack(
         "3.11",
         "test-browser,test-kernel",
-        ["tests/browser", "-k", "(a_click_during or one_click) and not notebook", "-n0", "-m", ""],
-    ),
-    "frameworks": Stack(
-        "3.11", "test-kernel", [*kernel_tests("torch", "tensorflow"), "tests/unit/test_shapes_torch.py"]
+        [
+            *kernel_tests("torch", "tensorflow"),
+            "tests/unit/test_shapes_torch.py",
+            "tests/browser",
+            *marked("subshells or not browser"),
+        ],
     ),
 }
 # pip's settings -> the variables that give them to uv, which reads none of pip's
@@ -152,6 +154,7 @@ def main() -> None:
     parser.add_argument("task", choices=["tour", "test", "install", "lint", "benchmark"])
     parser.add_argument("--stack", choices=STACKS, default="newest", help="which versions to test against")
     parser.add_argument("--soak", action="store_true", help="also run the long and repetitive tests")
+    parser.add_argument("--workers", type=int, help="how many tests run at a time")
     options, rest = parser.parse_known_args()
     stack = STACKS[options.stack]
     if options.task == "tour":
@@ -163,11 +166,13 @@ def main() -> None:
     elif options.task == "test":
         python = install_for_tests(options.stack)
         has_browser = stack.extras == "test" or "test-browser" in stack.extras
-        if has_browser:
+        if has_browser and "--ignore=tests/browser" not in rest:
             install_browser(python)
-        workers = min((os.cpu_count() or 1) + 1, 6)  # one more than the cores, since tests also wait
-        chosen = rest or ["-n", workers, "--dist", "loadgroup", *stack.tests, *["-m", "not gpu"] * options.soak]
-        run(python, "-m", "pytest", *([] if has_browser else ["--ignore=tests/browser"]), *chosen)
+        # One more than the cores, since tests also wait. Tests that are named run in one process.
+        workers = options.workers or (0 if rest else min((os.cpu_count() or 1) + 1, 6))
+        chosen = [*(rest or stack.tests), *["-m", "not gpu"] * options.soak]
+        chosen += [] if has_browser else ["--ignore=tests/browser"]
+        run(python, "-m", "pytest", "-n", workers, "--dist", "loadgroup", *chosen)
     elif options.task == "benchmark":
         run(install(options.stack, "benchmark", with_uv=False), "benchmarks/costs.py", *rest)
     else:

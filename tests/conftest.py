@@ -60,3 +60,7 @@ def on_gpu(start_kernel, tmp_path):
         return kernel
 
     return start
+
+
+def pytest_sessionfinish():
+    gc.freeze()  # pytest, each IPython shell and Python itself would search all of JAX for garbage at the exit

@@ -27,7 +27,9 @@ def assert_out_of_date(notebook):
     expect(notebook.card.locator(".cm-now, [data-action]:enabled")).to_have_count(0)
 
 
-@pytest.mark.parametrize("app", ["lab", pytest.param("notebook", marks=pytest.mark.soak)])
+@pytest.mark.parametrize(
+    "app", [pytest.param("lab", marks=pytest.mark.subshells), pytest.param("notebook", marks=pytest.mark.soak)]
+)
 def test_one_click_trains_and_the_kept_fix_outlasts_an_ordinary_restart(lab, open_notebook, app):
     loop = (
         "import os\nfrom tqdm.auto import trange\nfor at in trange(4):\n    print('at', at)\n"
@@ -161,6 +163,7 @@ def test_a_download_during_a_cell_says_so_and_does_not_come_later(lab, open_note
 
 
 @pytest.mark.soak
+@pytest.mark.subshells
 def test_a_click_during_a_cell_leaves_the_buttons_and_can_be_repeated(lab, open_notebook):
     notebook = open_notebook(LOAD, TRAIN, "import os, time\nwhile not os.path.exists('done'): time.sleep(0.05)")
     notebook.run(0, 1)

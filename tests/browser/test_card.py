@@ -54,6 +54,7 @@ def test_from_a_failing_conv_to_a_cured_kernel(lab, open_notebook, app):
 
 
 @pytest.mark.soak
+@pytest.mark.subshells
 def test_a_click_during_a_cell_changes_nothing_and_memory_keeps_moving(lab, open_notebook):
     busy = "import os, time\nresult = 'kept'; print('has begun')\nwhile not os.path.exists('go'): time.sleep(0.05)"
     notebook = open_notebook(LOAD, FAIL, busy, "time.sleep(1); print(result)")

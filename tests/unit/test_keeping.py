@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from convmagic.model.evidence import Gpu
-from convmagic.notebook import notebook_name
+from convmagic.notebook import kept_file, notebook_path
 from convmagic.notebook.cells import CellLog
 from convmagic.notebook.fixes import keeping
 from convmagic.notebook.fixes.applying import set_env
@@ -31,7 +31,7 @@ class Kernel:
 
     @property
     def file(self):
-        return notebook_name.kept_file(self.shell, notebook_name.notebook_path(self.shell))
+        return kept_file(self.shell, notebook_path(self.shell))
 
     def keep(self, **env):
         self.history.entries.append(Applied("a-fix", "", "", env, {name: os.environ.get(name) for name in env}))

@@ -7,7 +7,7 @@ import traceback
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from convmagic.notebook import CELLS_ATTRIBUTE, HANDOVER_VARIABLE, SESSION_ATTRIBUTE, notebook_name
+from convmagic.notebook import CELLS_ATTRIBUTE, HANDOVER_VARIABLE, SESSION_ATTRIBUTE, kept_file, notebook_path
 from convmagic.notebook.cells import CellLog
 from convmagic.notebook.error_hook import ErrorHook
 from convmagic.notebook.outputs import Outputs
@@ -121,8 +121,8 @@ class Extension(WatchedHost):
             if hasattr(self.shell, SESSION_ATTRIBUTE):  # a reload
                 self.session.loaded_again()
                 return
-            notebook = notebook_name.notebook_path(self.shell)
-            if notebook and os.path.lexists(file := notebook_name.kept_file(self.shell, notebook)):
+            notebook = notebook_path(self.shell)
+            if notebook and os.path.lexists(file := kept_file(self.shell, notebook)):
                 self.session.apply_kept(file, in_a_cell)
         except Exception as error:
             print(f"convmagic could not apply this notebook's kept settings ({error}).", file=sys.stderr)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from convmagic.model import settings
 from convmagic.model.fix import Env, Status, describe, permanent_lines
 from convmagic.model.units import size
-from convmagic.notebook import notebook_name
+from convmagic.notebook import kept_file, notebook_path
 from convmagic.notebook.cells import CellLog
 from convmagic.notebook.fixes.history import KEPT, Applied, FixHistory, set_env
 from convmagic.probes import gpus, install, nvml
@@ -108,7 +108,7 @@ class Keeping:
         """What the next kernel will start with."""
 
         def read() -> Env:
-            file = notebook_name.kept_file(self._shell, self._notebook())
+            file = kept_file(self._shell, self._notebook())
             return {name: setting.value for name, setting in _read_file(file)[self._gpu()].items()}
 
         return attempt(read) or {}
@@ -122,7 +122,7 @@ class Keeping:
             return Status("refused", "No fix's setting is in force, so there is nothing to keep.")
         try:
             notebook, gpu = self._place()
-            file = notebook_name.kept_file(self._shell, notebook)
+            file = kept_file(self._shell, notebook)
             others = _read_or_nothing(file)
             own = {name: Setting(value, replaced.get(name)) for name, value in env.items()}
             _write_file(file, notebook, others | {gpu: own})
@@ -141,7 +141,7 @@ class Keeping:
         try:
             if not notebook:
                 raise FileNotFoundError
-            notebook_name.kept_file(self._shell, notebook).unlink()
+            kept_file(self._shell, notebook).unlink()
         except FileNotFoundError:
             return Status("refused", "No settings are kept for this notebook, so there is nothing to forget.")
         except OSError as error:
@@ -210,7 +210,7 @@ class Keeping:
     def _notebook(self) -> str:
         if "google.colab" in sys.modules or "COLAB_RELEASE_TAG" in os.environ:
             raise CannotKeep("Colab's disk does not last")
-        path = notebook_name.notebook_path(self._shell)
+        path = notebook_path(self._shell)
         if not path or not path.endswith(".ipynb"):
             raise CannotKeep("this kernel was not told its notebook's name")
         if not os.path.exists(path):

@@ -19,7 +19,7 @@ import weakref
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from convmagic.notebook.notebook_name import notebook_path
+from convmagic.notebook import notebook_path
 
 if TYPE_CHECKING:
     from convmagic.watching.crash import Remains

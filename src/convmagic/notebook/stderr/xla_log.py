@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from convmagic.logs.excerpt import CappedText, fold_repeats
 from convmagic.logs.records import RecordSplitter
 from convmagic.notebook.stderr.black_box import BlackBox
-from convmagic.notebook.stderr.following import StderrFile
+from convmagic.notebook.stderr.relay import StderrFile
 
 if TYPE_CHECKING:
     from convmagic.notebook.outputs import UpdatingDisplay
