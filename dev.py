@@ -1,6 +1,6 @@
 """Sets up a virtual environment beside this file, then opens the tour or runs the checks.
 
-Needs only Python. Arguments after the task go to JupyterLab or pytest. `install` only sets up for `test`.
+Needs only Python. Arguments after the task go to JupyterLab or pytest. `install` only sets up the checks.
 """
 
 import argparse
@@ -111,8 +111,12 @@ def uv_settings(python: Path) -> dict[str, str]:
     return settings
 
 
-def install(stack: str, extras: str, with_uv: bool) -> Path:
+def install(stack: str, extras: "str | None", with_uv: bool) -> Path:
+    """Returns its Python. Without `extras` it installs nothing, which would take files from under running tests."""
     python, newest = environment(stack), environment("newest")
+    os.environ["PATH"] = f"{python.parent}{os.pathsep}{os.environ['PATH']}"
+    if extras is None:
+        return python
     wanted = [*([] if stack == "newest" else ["-r", f"tests/stacks/{stack}.txt"]), "--editable", f".[{extras}]"]
     print(f"Installing into {python.parents[1].name}…", flush=True)
     if with_uv or python != newest:
@@ -122,14 +126,13 @@ def install(stack: str, extras: str, with_uv: bool) -> Path:
         run(newest, "-m", "uv", "pip", "install", "--quiet", "--python", python, *wanted, env=env)
     else:
         run(python, "-m", "pip", "install", "--quiet", *wanted)
-    os.environ["PATH"] = f"{python.parent}{os.pathsep}{os.environ['PATH']}"
     return python
 
 
-def install_for_tests(stack: str) -> Path:
+def install_for_tests(stack: str, extras: "str | None") -> Path:
     # uv compiles no bytecode, and without it each of hundreds of kernels would compile JAX anew.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-    python = install(stack, STACKS[stack].extras, with_uv=True)
+    python = install(stack, extras, with_uv=True)
     if not any(python.parents[1].glob("**/site-packages/jax/__pycache__")):
         # Once here, or every worker would compile the same files at the same time.
         run(python, "-c", "import anywidget, hypothesis, ipykernel.connect, jax.numpy, pytest")
@@ -155,6 +158,7 @@ def main() -> None:
     parser.add_argument("--stack", choices=STACKS, default="newest", help="which versions to test against")
     parser.add_argument("--soak", action="store_true", help="also run the long and repetitive tests")
     parser.add_argument("--workers", type=int, help="how many tests run at a time")
+    parser.add_argument("--installed", action="store_true", help="install nothing, as after `install`")
     options, rest = parser.parse_known_args()
     stack = STACKS[options.stack]
     if options.task == "tour":
@@ -162,21 +166,22 @@ def main() -> None:
         as_root = ["--allow-root"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []
         run(python, "-m", "jupyterlab", "notebooks/tour.ipynb", *as_root, *rest)
     elif options.task == "install":
-        install_for_tests(options.stack)
+        install_for_tests(options.stack, stack.extras + ",lint" * (options.stack == "newest"))
     elif options.task == "test":
-        python = install_for_tests(options.stack)
+        python = install_for_tests(options.stack, None if options.installed else stack.extras)
         has_browser = stack.extras == "test" or "test-browser" in stack.extras
         if has_browser and "--ignore=tests/browser" not in rest:
             install_browser(python)
         # One more than the cores, since tests also wait. Tests that are named run in one process.
-        workers = options.workers or (0 if rest else min((os.cpu_count() or 1) + 1, 6))
-        chosen = [*(rest or stack.tests), *["-m", "not gpu"] * options.soak]
+        usual = 0 if rest else min((os.cpu_count() or 1) + 1, 6)
+        workers = usual if options.workers is None else options.workers
+        chosen = [*["-m", "not gpu"] * options.soak, *(rest or stack.tests)]
         chosen += [] if has_browser else ["--ignore=tests/browser"]
         run(python, "-m", "pytest", "-n", workers, "--dist", "loadgroup", *chosen)
     elif options.task == "benchmark":
         run(install(options.stack, "benchmark", with_uv=False), "benchmarks/costs.py", *rest)
     else:
-        python = install(options.stack, "lint", with_uv=True)
+        python = install(options.stack, None if options.installed else "lint", with_uv=True)
         run(python, "-m", "ruff", "check")
         run(python, "-m", "ruff", "format", "--check")
         run(python, "-m", "mypy")

@@ -40,7 +40,7 @@ COMPILATIONS = """\
 import jax, statistics, time
 from support import fake_gpu; fake_gpu.start_jax_that_dies()
 shell, times = get_ipython(), []
-guard, real = shell._convmagic._guard, shell._convmagic._guard.before_compiling
+guard, real = shell._convmagic.conv_guard, shell._convmagic.conv_guard.before_compiling
 def timed(box):
     start = time.perf_counter(); real(box); times.append(time.perf_counter() - start)
 guard.before_compiling = timed

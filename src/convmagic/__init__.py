@@ -50,10 +50,10 @@ def fit(step: "Callable[..., Any] | None" = None, memory: int | str | None = Non
 
 def plan(step: "Callable[..., Any]", /, *args: Any, **kwargs: Any) -> "Report":
     """Checks `step(*args, **kwargs)` without running it, as `%convcheck` does."""
-    from convmagic.watching import call_plans
-
     if not callable(step):
         raise TypeError(f"plan() takes a step function and its arguments, not {type(step).__name__}")
+    from convmagic.watching import call_plans
+
     return call_plans.of_function(step, args, kwargs)
 
 

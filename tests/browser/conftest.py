@@ -1,10 +1,17 @@
 import pytest
-from support.lab import running_lab
+from support.lab import running_chromium, running_lab
 
 
 @pytest.fixture(scope="session")
-def lab(tmp_path_factory):
-    with running_lab(tmp_path_factory.mktemp("lab")) as lab:
+def browser():
+    """One for all tests of a process, where a second Playwright cannot start."""
+    with running_chromium() as browser:
+        yield browser
+
+
+@pytest.fixture(scope="session")
+def lab(tmp_path_factory, browser):
+    with running_lab(tmp_path_factory.mktemp("lab"), browser) as lab:
         yield lab
 
 

@@ -3,22 +3,15 @@
 from pathlib import Path
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from support import fake_gpu, gallery
 from support.kernel import Kernel
-from support.lab import launch_chromium
 from support.output_frame import OutputFrame
 
 pytestmark = [pytest.mark.browser, pytest.mark.timeout(300), pytest.mark.xdist_group("frames")]
 
 RECORD = "E0101 10:00:00.000000 1 a.cc:1] <b>again</b>\n"
 FAIL = f"import os; os.write(2, {RECORD.encode()!r} * 50); fake_gpu.fail('headroom')"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        yield launch_chromium(playwright)
 
 
 @pytest.fixture(scope="module")

@@ -20,7 +20,7 @@ def milliseconds(p, holding):
             p, steps = step(p, x), steps + 1
         jax.block_until_ready(p)
         return (time.perf_counter() - start) * 1000 / steps
-sampler = get_ipython()._convmagic._sampler
+sampler = get_ipython()._convmagic.sampler
 def cpu_seconds(): return time.clock_gettime(time.pthread_getcpuclockid(sampler._thread.ident))
 cpu_before, began = cpu_seconds(), time.perf_counter()
 pairs = [(milliseconds(p, contextlib.nullcontext()), milliseconds(p, sampler._sampling)) for _ in range(5)]

@@ -17,15 +17,17 @@ from support.kernel import PORTS, kernel_env, wait_for
 expect.set_options(timeout=60_000)
 
 
-def launch_chromium(playwright):
+@contextlib.contextmanager
+def running_chromium():
     """With no path, Playwright uses its own download. Emulating a GPU would slow every page."""
     names = ("chromium", "chromium-browser", "google-chrome")
     path = os.environ.get("CONVMAGIC_CHROMIUM") or next(filter(None, map(shutil.which, names)), None)
-    return playwright.chromium.launch(executable_path=path, args=["--disable-gpu", "--disable-software-rasterizer"])
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=["--disable-gpu", "--disable-software-rasterizer"])
 
 
 @contextlib.contextmanager
-def running_lab(folder):
+def running_lab(folder, browser):
     fake_gpu.add_to_startup(folder)
     # A kernel's shutdown then does not search all of JAX for garbage, which takes seconds.
     freezing = "get_ipython().events.register('post_run_cell', lambda _: __import__('gc').freeze())"
@@ -64,8 +66,7 @@ def running_lab(folder):
             return next((text for text in texts if text.rstrip().endswith("}")), None)
 
         info = json.loads(wait_for(described, 90))
-        with sync_playwright() as playwright:
-            yield Lab(folder, info, launch_chromium(playwright))
+        yield Lab(folder, info, browser)
     finally:
         server.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):  # Jupyter's own shutdown can hang

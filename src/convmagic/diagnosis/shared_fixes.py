@@ -121,8 +121,8 @@ def stop(others: tuple[Process, ...], shortfall: int, then: str) -> Fix:
     if freed < shortfall or not named:
         return find_others(then)
     command = ShowCommand("kill " + " ".join(str(process.pid) for process in named))
-    who = " and ".join(str(process.known_notebook or process.name) for process in named)
-    notebooks = [notebook for process in named if (notebook := process.known_notebook)]
+    who = " and ".join(str(process.notebook or process.name) for process in named)
+    notebooks = [notebook for process in named if (notebook := process.notebook)]
     how = ""
     if notebooks:
         ids = " and ".join(notebook.kernel_id for notebook in notebooks if notebook.kernel_id)
@@ -142,7 +142,7 @@ def who_holds(memory: GpuMemory) -> str:
     top = next(iter(memory.gpu.others), None)
     if not (top and top.used and top.used > memory.others * 0.8):
         return f"Other processes hold {size(memory.others)}"
-    if top.known_notebook:
+    if top.notebook:
         return f"{top.title} holds {size(top.used)}"
     return f"Another process{f' ({top.name}, PID {top.pid})' if top.name else ''} holds {size(top.used)}"
 

@@ -123,7 +123,7 @@ def _in_context(message: LogMessage, evidence: Evidence) -> LogMessage:
 
 
 def from_endings(evidence: Evidence) -> Iterator[LogMessage]:
-    """Reads unknown exceptions by their words, if the table has found no more than that something failed."""
+    """Classifies unknown exceptions by their words, unless a known message already explains the failure."""
     if any(message.means(Fault) and not message.means(GpuError.ANY, GpuError.KERNEL) for message in evidence.messages):
         return
     for ending in evidence.endings:

@@ -54,14 +54,14 @@ _MOST_CALLS_A_WINDOW = 1000
 
 
 def read_log(log: str | Iterable[str], error: str = "", is_live: bool = False) -> Evidence:
-    """`log` is the text, or its pieces. With `is_live`, the slow search for how the job ended is skipped."""
+    """`log` is the text, or its pieces. `is_live` skips the slow search for the job's system, settings and end."""
     reader = _LogReader()
     reader.read(cleaning.clean(error), in_error=True)
     for window in cleaning.windows([log] if isinstance(log, str) else log):
         window = _OUR_ADVICE.sub("", window) if "\nWhat to do\n" in window else window
         reader.read(window, in_error=False)
         if not is_live:
-            reader.read_course(window)
+            reader.read_setup_and_ending(window)
     return reader.evidence()
 
 
@@ -139,7 +139,7 @@ class _LogReader:
             mismatch=self._mismatch,
         )
 
-    def read_course(self, text: str) -> None:
+    def read_setup_and_ending(self, text: str) -> None:
         """Reads where the job ran, with which settings, and how it ended."""
         for ending in tracebacks.endings(text):
             if sum(known.how == ending.how for known in self._endings.values()) < _MOST_ENDINGS:

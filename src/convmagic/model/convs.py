@@ -137,3 +137,8 @@ class Conv:
             return None
         products = math.prod(output.shape.dims) * math.prod(kernel.shape.dims) // features
         return 2 * self.repeats * products // max(math.prod(self.input_dilation or ()), 1)
+
+
+def axis_labels(positions: Iterable[int], letters: str) -> str:
+    """From JAX's positions of the two axes that `letters` names, and then of the sides: "b01f" for (0, 3, 1, 2)."""
+    return "".join(label for _, label in sorted(zip(positions, letters + "0123456789", strict=False)))

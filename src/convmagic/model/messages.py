@@ -608,7 +608,7 @@ class GpuError(Fault):
 
 
 class OutOfScope(Fault):
-    """A failure that convmagic has no cause for, but knows one standard next step."""
+    """A known failure that convmagic does not diagnose. It gets one standard next step."""
 
     LABEL = PyTorch("Assertion `t >= 0 && t < n_classes` failed", "Assertion `cur_target >= 0 &&")
     ASSERT = (Cuda("device-side assert triggered", "CUDA_ERROR_ASSERT"), PyTorch(", thread: [{thread} Assertion `"))

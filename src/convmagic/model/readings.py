@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+CudnnSource = Literal["pip", "LD_LIBRARY_PATH", "conda", "the system"]
 HolderKind = Literal["variable", "output", "traceback", "earlier-traceback"]
 _LEAST_REPEATS = 4
 
@@ -29,15 +30,8 @@ class Process:
     notebook: Notebook | None = None
 
     @property
-    def known_notebook(self) -> Notebook | None:
-        """Its notebook. A process whose name was dropped, as stale or private, has none."""
-        return self.notebook if self.name else None
-
-    @property
     def title(self) -> str:
-        if notebook := self.known_notebook:
-            return f"T{str(notebook)[1:]}"
-        return self.name or "Another process"
+        return f"T{str(self.notebook)[1:]}" if self.notebook else self.name or "Another process"
 
 
 @dataclass(frozen=True)
@@ -111,7 +105,7 @@ class Shortage:
 class CudnnCopy:
     folder: str
     version: str | None
-    source: Literal["pip", "LD_LIBRARY_PATH", "conda", "the system"]
+    source: CudnnSource
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from convmagic.notebook.cells import CellLog
 from convmagic.notebook.error_hook import ErrorHook
 from convmagic.notebook.outputs import Outputs
 from convmagic.probes import DRIVER_FILES
+from convmagic.probes.jax_private import JaxStart
 from convmagic.watching.watched import WatchedHost
 
 if TYPE_CHECKING:
@@ -33,6 +34,8 @@ class Extension(WatchedHost):
         self._commands: CommandOutput | None = None
         self._cell_log: CellLog = getattr(shell, CELLS_ATTRIBUTE, None) or CellLog(shell)
         setattr(shell, CELLS_ATTRIBUTE, self._cell_log)
+        self._jax_start = JaxStart()
+        self.saw_jax_start = not self._jax_start.missed
         self.start_watching()
         self._hook = ErrorHook(shell, self._explain)
         self._events = {"pre_run_cell": self._before_cell, "post_run_cell": self._after_cell}
@@ -97,6 +100,7 @@ class Extension(WatchedHost):
         if self._commands:
             self._commands.close()
         self._hook.remove()
+        self._jax_start.close()
         for name, callback in self._events.items():
             self.shell.events.unregister(name, callback)
         for table in self.shell.magics_manager.magics.values():
@@ -222,7 +226,7 @@ class Extension(WatchedHost):
                 self.session.show(report)
                 self._outputs.streams[0].flush()  # waits until the card has left this process
 
-    def leave_behind(self, readings: dict[str, Any] | None) -> None:
+    def save_for_a_crash(self, readings: dict[str, Any] | None) -> None:
         if self._outputs.log:
             self._outputs.log.box.note(readings=readings)
 
@@ -244,7 +248,7 @@ class Extension(WatchedHost):
         ending = self.session.cell_finished(run, error) if hasattr(self.shell, SESSION_ATTRIBUTE) else None
         if ending and result and result.success:
             result.error_in_exec = ending  # so that the cells which the page has queued do not run
-        if started := self.jax_start.just_happened():
+        if started := self._jax_start.just_happened():
             self.env_at_start = dict(os.environ)
         if not error:
             with contextlib.suppress(Exception):  # the cell has succeeded, and its log is on show
@@ -259,8 +263,8 @@ class Extension(WatchedHost):
         from convmagic.diagnosis import diagnose
         from convmagic.watching import gathering
 
-        if started_beside_a_gpu and (evidence := gathering.of_cpu_start(self, self.jax_start.log)):
-            self.session.mention(diagnose(evidence, self.jax_start.log))
+        if started_beside_a_gpu and (evidence := gathering.of_cpu_start(self, self._jax_start.log)):
+            self.session.mention(diagnose(evidence, self._jax_start.log))
         if log and self.session.mention(diagnose(gathering.of_warnings(self, text := log.text()), text)):
             log.hand_to_card()
 

@@ -90,7 +90,7 @@ class Session:
         return True
 
     def loaded_again(self) -> bool:
-        """Says what is in force at a further `%load_ext`, as Run All clears the old cards. Returns whether it did."""
+        """Shows the fixes in force when `%load_ext` runs again, as under Run All. Returns whether it has spoken."""
         env = self.history.settings_in_force()
         if self.is_rerunning or not env:
             return self.is_rerunning

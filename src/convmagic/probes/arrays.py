@@ -23,6 +23,7 @@ _TIME_LIMIT = 0.12
 _MOST_HOLDERS = 8
 _MOST_OBJECTS_A_NAME = 20_000
 _WORTH_NAMING = 2**16
+_PLAIN = (str, bytes, int, float, types.NoneType, types.CodeType, types.BuiltinFunctionType)
 _CODE = (type, types.ModuleType, types.FunctionType, types.FrameType, types.TracebackType)
 
 _READ_WHOLE = 256  # a longer container is estimated from some of its items
@@ -104,9 +105,16 @@ def _locals(error: BaseException | None) -> list[Any]:
 
 
 def _arrays_in(root: Any, seen: set[int], until: float) -> Iterator[Any]:
-    kinds, most = array_types(), _MOST_OBJECTS_A_NAME
-    found = references.reachable([root], lambda value: contents(value, kinds, most), seen, most, until)
-    return (value for value in found if issubclass(type(value), kinds))
+    """The nearest first, each once. It stops at about `_MOST_OBJECTS_A_NAME`, or at the monotonic time `until`."""
+    kinds, queue = array_types(), [root]
+    for count, value in enumerate(queue):
+        if count % 256 == 255 and time.monotonic() > until:
+            return
+        if id(value) not in seen and not issubclass(type(value), _PLAIN):
+            seen.add(id(value))
+            if issubclass(type(value), kinds):
+                yield value
+            queue += contents(value, kinds, _MOST_OBJECTS_A_NAME)[: max(_MOST_OBJECTS_A_NAME - len(queue), 0)]
 
 
 def contents(value: Any, arrays: tuple[type, ...], most: int) -> list[Any]:

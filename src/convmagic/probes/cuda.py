@@ -40,7 +40,7 @@ def async_pool_size(ordinal: int) -> int | None:
 
 
 def cudnn_has_run() -> bool:
-    """Judged by its engines, which cuDNN loads when it is first asked for an algorithm."""
+    """Whether cuDNN has been asked for an algorithm yet, which is when it loads its engine libraries."""
     return "libcudnn_engines" in Path("/proc/self/maps").read_text()
 
 

@@ -4,13 +4,14 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 
 from packaging.requirements import Requirement
 
 from convmagic.model import settings
-from convmagic.model.evidence import CudnnCopy, Install
+from convmagic.model.readings import CudnnCopy, CudnnSource, Install
 from convmagic.model.units import release
 from convmagic.probes import cuda, frameworks, nvml
 from convmagic.probes.attempts import attempt
@@ -35,13 +36,14 @@ def read_install(env_at_start: Mapping[str, str] | None = None) -> Install:
     """`env_at_start` is the environment that JAX's backend started in, if someone saw it."""
     packages = {name: version for name in _PACKAGES if (version := attempt(metadata.version, name))}
     plugins = [name for name in packages if name.endswith("-plugin")]
-    driver, torch_needs = nvml.read_driver(), _requirements("torch", "nvidia-")
+    torch_needs = _requirements("torch", "nvidia-")
     backends = tuple(frameworks.jax_clients())
     read_as = {name: env_at_start.get(name) for name in settings.READ_AT_START} if env_at_start and backends else {}
     jax, wanted = sys.modules.get("jax"), os.environ.get(settings.PLATFORMS)
     if jax and wanted and jax.config.jax_platforms is None:
         read_as[settings.PLATFORMS] = None
-    return Install(
+    return replace(
+        nvml.read_driver(),
         packages=packages,
         jaxlib_floor=_requirement("jax", "jaxlib", ">="),
         # The plugin asks for the cuDNN that it was built with. Of two, either may be the one that starts.
@@ -49,10 +51,6 @@ def read_install(env_at_start: Mapping[str, str] | None = None) -> Install:
         torch_cudnn_pin=_requirement("torch", "nvidia-cudnn", "=="),
         cudnn_copies=attempt(_cudnn_copies, plugins) or (),
         cudnn_loaded=loaded_cudnn(attempt(Path("/proc/self/maps").read_text) or ""),
-        driver=driver.version,
-        driver_error=driver.error,
-        driver_mismatched=driver.mismatched,
-        gpu_count=driver.gpu_count,
         backends=backends,
         fixed=variables_already_read(),
         read_as=read_as,
@@ -111,15 +109,9 @@ def _copies(folders: Iterable[str]) -> tuple[CudnnCopy, ...]:
     copies = {}
     for folder in map(os.path.realpath, folders):
         listed = next((entry for entry in _library_path() if os.path.realpath(entry) == folder), None)
-        if folder.endswith("nvidia/cudnn/lib"):
-            copies[folder] = CudnnCopy(listed or folder, attempt(_cudnn_version, Path(folder)), "pip")
-        elif listed:
-            copies[folder] = CudnnCopy(listed, attempt(_cudnn_version, Path(folder)), "LD_LIBRARY_PATH")
-        else:
-            conda = Path(folder).with_name("conda-meta").is_dir()
-            copies[folder] = CudnnCopy(
-                folder, attempt(_cudnn_version, Path(folder)), "conda" if conda else "the system"
-            )
+        source: CudnnSource = "conda" if os.path.isdir(Path(folder).parent / "conda-meta") else "the system"
+        source = "pip" if folder.endswith("nvidia/cudnn/lib") else "LD_LIBRARY_PATH" if listed else source
+        copies[folder] = CudnnCopy(listed or folder, attempt(_cudnn_version, Path(folder)), source)
     return tuple(copies.values())
 
 

@@ -90,20 +90,17 @@ class JaxStart:
 
     def __init__(self) -> None:
         self.log = ""
-        self._seen = self.missed = self._has_started()
+        self._seen = self.missed = bool(find("_backends"))
         logging.getLogger(module_of("_backends")).addFilter(self._note)
 
     def close(self) -> None:
         logging.getLogger(module_of("_backends")).removeFilter(self._note)
 
     def just_happened(self) -> bool:
-        if self._seen or not self._has_started():
+        if self._seen or not find("_backends"):
             return False
         self._seen = True
         return True
-
-    def _has_started(self) -> bool:
-        return bool(find("_backends"))
 
     def _note(self, record: logging.LogRecord) -> bool:
         """A plugin's failure is only logged. As a filter, this changes nothing about where the record goes."""

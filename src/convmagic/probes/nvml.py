@@ -4,9 +4,9 @@ import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
-from convmagic.model.evidence import Gpu, Process
+from convmagic.model.evidence import Gpu, Install, Process
 from convmagic.probes import processes
 from convmagic.probes.attempts import attempt, in_thread
 
@@ -16,13 +16,6 @@ _TIME_LIMIT = 2.0
 _VERSION_MISMATCH = 18  # NVML_ERROR_LIB_RM_VERSION_MISMATCH
 _stuck: "Future[Any] | None" = None
 _started = False
-
-
-class Driver(NamedTuple):
-    version: str | None = None
-    gpu_count: int = 0
-    error: str | None = None
-    mismatched: bool = False
 
 
 def read_gpus() -> list[Gpu]:
@@ -45,15 +38,19 @@ def least_free() -> int | None:
     return _in_time(read)
 
 
-def read_driver() -> Driver:
-    def read() -> Driver:
+def read_driver() -> Install:
+    """Fills in only the driver's fields."""
+
+    def read() -> Install:
         try:
             nvml = _nvml()
-            return Driver(attempt(lambda: nvml.nvmlSystemGetDriverVersion()), nvml.nvmlDeviceGetCount())
+            version = attempt(lambda: nvml.nvmlSystemGetDriverVersion())
+            return Install(driver=version, gpu_count=nvml.nvmlDeviceGetCount())
         except Exception as error:
-            return Driver(error=str(error), mismatched=getattr(error, "value", None) == _VERSION_MISMATCH)
+            is_mismatch = getattr(error, "value", None) == _VERSION_MISMATCH
+            return Install(driver_error=str(error), driver_mismatched=is_mismatch)
 
-    return _in_time(read) or Driver(error="no answer")
+    return _in_time(read) or Install(driver_error="no answer")
 
 
 def _in_time(read: Callable[[], T]) -> T | None:

@@ -57,7 +57,7 @@ class ProgramHost(WatchedHost):
     def _forked(self) -> None:
         self._fitted, self._noted, self._busy = [], None, threading.Lock()
 
-    def leave_behind(self, readings: dict[str, Any] | None) -> None:
+    def save_for_a_crash(self, readings: dict[str, Any] | None) -> None:
         if readings or self._has_readings:
             self._folder.write("readings", readings)
         self._has_readings = bool(readings)

@@ -7,25 +7,15 @@ import signal
 import sys
 import time
 from dataclasses import asdict, replace
+from typing import TYPE_CHECKING, Any
 
-from convmagic.diagnosis import diagnose
-from convmagic.logs.reader import read_saved_log
-from convmagic.model import settings
-from convmagic.model.evidence import Evidence, LogMessage
-from convmagic.model.fix import Launch, quoted
-from convmagic.model.history import RAM, History, Sample
-from convmagic.model.messages import HostFull
-from convmagic.model.plan import Fitting
-from convmagic.model.report import Report
-from convmagic.model.stored import from_json
-from convmagic.model.units import size
-from convmagic.probes import system
-from convmagic.probes.system import own_command
 from convmagic.programs import Folder
 from convmagic.programs.child import Child
-from convmagic.views.page import page
-from convmagic.views.text import report_text
-from convmagic.watching import crash
+
+if TYPE_CHECKING:
+    from convmagic.model.evidence import Evidence
+    from convmagic.model.fix import Launch
+    from convmagic.model.report import Report
 
 _CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL)
 _SOON = 30  # seconds. An error that the program printed earlier than that before its end is one that it got over.
@@ -39,18 +29,22 @@ def tell(options: argparse.Namespace, words: list[str], folder: Folder, child: C
         if error := checked.get("error"):
             print(f"convmagic stopped at {error['call']}, but could not plan it: {error['said']}", file=sys.stderr)
             return 1
-        found = from_json(Evidence, checked["evidence"]), ""
+        found = _evidence(checked), ""
     elif not child.was_told_to_stop:
         found = _failure(folder, status) or _death(folder, child)
     if options.check and not (found or status):
         print("convmagic: the program ran to its end, and made no large JAX call to check.", file=sys.stderr)
     if not (found or files):
         return status
+    from convmagic import diagnosis
+    from convmagic.model.evidence import Evidence
+    from convmagic.model.report import Report
+    from convmagic.views.text import report_text
 
     ended = f"was ended by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
     report = Report(Evidence("live"), all_clear=f"The program {ended}, and met no failure of a GPU or of memory.")
     if found:
-        diagnosed = diagnose(replace(found[0], launch=_launch(options, words)), found[1])
+        diagnosed = diagnosis.diagnose(replace(found[0], launch=_launch(options, words)), found[1])
         report = diagnosed if diagnosed.findings or checked else report
     if checked:
         status = int(report.status != "ok")
@@ -62,18 +56,28 @@ def tell(options: argparse.Namespace, words: list[str], folder: Folder, child: C
     return status
 
 
-def _failure(folder: Folder, status: int) -> tuple[Evidence, str] | None:
+def _evidence(record: dict[str, Any]) -> "Evidence":
+    from convmagic.model.evidence import Evidence
+    from convmagic.model.stored import from_json
+
+    return from_json(Evidence, record["evidence"])
+
+
+def _failure(folder: Folder, status: int) -> "tuple[Evidence, str] | None":
     """The first failure of any process, since a launcher or another rank fails only because of it."""
     for record in folder.read("failure").values():
         if record["is_fatal"] or (status > 0 and time.time() - record["time"] < _SOON):
-            return from_json(Evidence, record["evidence"]), record["log"]
-    if status <= 0 or folder.texts("stacks") or "cu" not in (log := folder.log()).lower():
-        return None
-    report = diagnose(*read_saved_log([log]))  # no Python of ours saw the failure
-    return (report.evidence, log) if report.cause and report.evidence.is_named else None
+            return _evidence(record), record["log"]
+    if status > 0 and not folder.texts("stacks") and "cu" in (log := folder.log()).lower():
+        from convmagic.diagnosis import diagnose
+        from convmagic.logs.reader import read_saved_log
+
+        if (report := diagnose(*read_saved_log([log]))).cause and report.evidence.is_named:  # no Python of ours saw it
+            return report.evidence, log
+    return None
 
 
-def _death(folder: Folder, child: Child) -> tuple[Evidence, str] | None:
+def _death(folder: Folder, child: Child) -> "tuple[Evidence, str] | None":
     """A death by a signal. A shell exits with 128 plus its number, and a launcher may merely fail."""
     number, processes = -child.status if child.status < 0 else child.status - 128, folder.texts("stacks")
     pid = next((pid for pid, stacks in processes.items() if stacks), None)
@@ -83,6 +87,7 @@ def _death(folder: Folder, child: Child) -> tuple[Evidence, str] | None:
         return _killed(child), folder.log()
     if not processes or (number not in _CRASHES and pid is None):
         return _exit_in_native_code(folder) if processes and not folder.texts("failure") else None
+    from convmagic.watching import crash
 
     stacks = processes[pid] if pid else f"{crash.SIGNAL}: {signal.strsignal(number)}\n"
     readings = folder.read("readings").get(pid or child.pid)
@@ -90,14 +95,20 @@ def _death(folder: Folder, child: Child) -> tuple[Evidence, str] | None:
     return replace(evidence, gaps=(*evidence.gaps, *[_ON_A_TERMINAL] * os.isatty(2))), log
 
 
-def _exit_in_native_code(folder: Folder) -> tuple[Evidence, str] | None:
+def _exit_in_native_code(folder: Folder) -> "tuple[Evidence, str] | None":
     """XLA ends the process with status 1 at a flag that it does not know."""
-    log = folder.log()
+    if "F" not in (log := folder.log()):
+        return None
+    from convmagic.watching import crash
 
     return crash.of_program(crash.Remains(log, "", 0, None, True)) if crash.has_fatal_record(log) else None
 
 
-def _killed(child: Child) -> Evidence:
+def _killed(child: Child) -> "Evidence":
+    from convmagic.model.evidence import Evidence, LogMessage
+    from convmagic.model.messages import HostFull
+    from convmagic.model.units import size
+    from convmagic.probes import system
 
     kills, total = child.kills_for_ram, system.read_host().total
     said = f"The program was ended by SIGKILL. It had held {size(child.peak)} of the {size(total)} of RAM."
@@ -107,7 +118,10 @@ def _killed(child: Child) -> Evidence:
     return Evidence("live", messages=(LogMessage(meaning, said, is_reading=True),), site=system.site())
 
 
-def _launch(options: argparse.Namespace, words: list[str]) -> Launch:
+def _launch(options: argparse.Namespace, words: list[str]) -> "Launch":
+    from convmagic.model import settings
+    from convmagic.model.fix import Launch, quoted
+    from convmagic.probes.system import own_command
 
     given = {name: value for name, value in settings.relevant(os.environ).items() if name != settings.LIBRARY_PATH}
     flags = [f"--memory {quoted(options.memory)}"] if options.memory and not options.check else []
@@ -116,7 +130,13 @@ def _launch(options: argparse.Namespace, words: list[str]) -> Launch:
     return Launch("", " ".join(map(quoted, words)), own_command(), tuple(flags), given, can_check=can_check)
 
 
-def _write(files: dict[str, str], report: Report, words: list[str], folder: Folder, child: Child, status: int) -> None:
+def _write(
+    files: dict[str, str], report: "Report", words: list[str], folder: Folder, child: Child, status: int
+) -> None:
+    from convmagic.model.history import RAM, History, Sample
+    from convmagic.model.plan import Fitting
+    from convmagic.model.stored import from_json
+    from convmagic.views.page import page
 
     fitted = [from_json(Fitting, own) for records in folder.read("fitted").values() for own in records]
     histories = [from_json(History, own) for own in folder.read("history").values()]

@@ -9,7 +9,7 @@ from dataclasses import replace
 from types import FrameType
 from typing import Any
 
-from convmagic.model.convs import Place
+from convmagic.model.convs import Place, axis_labels
 from convmagic.probes import frame_variables, jax_private, torch_convs
 from convmagic.probes.attempts import attempt
 from convmagic.probes.exceptions import chain
@@ -77,7 +77,7 @@ def _is_users_own(error: BaseException) -> bool:
 
 
 def _weighed(seen: Mismatch, said: Mismatch | None, message: str) -> Mismatch | None:
-    """Decides the kind. Wrong shapes are proof, but two dtypes are fine under autocast, so those need `said`."""
+    """Decides the kind of mismatch. Differing dtypes count only if the error says so, as autocast allows them."""
     if kind := seen.disagreement:
         return replace(seen, kind=kind)
     if said and said.kind == "stored":
@@ -124,7 +124,7 @@ def _lax_labels(spec: str | tuple[int, ...], theirs: str, ours: str) -> str:
     """From "NHWC", or from the positions of the batch, the channels and the sides."""
     if isinstance(spec, str):
         spec = (*map(spec.index, theirs), *(at for at, letter in enumerate(spec) if letter not in theirs))
-    return "".join(label for _, label in sorted(zip(spec, ours + "012345", strict=False)))
+    return axis_labels(spec, ours)
 
 
 def _keras_layer(error: BaseException, name: str | None) -> Any:

@@ -39,7 +39,7 @@ class Axis:
     call: Call
     inputs: tuple[int, ...]  # the largest first
     dim: int
-    runs: frozenset[_Examples]
+    examples: frozenset[_Examples]
 
     @property
     def length(self) -> int:
@@ -48,14 +48,16 @@ class Axis:
     @cached_property
     def dims(self) -> dict[Value, set[int]]:
         dims = defaultdict(set)
-        for own in self.runs:
+        for own in self.examples:
             dims[own.value].add(own.dim)
         return dict(dims)
 
     @cached_property
     def multiple(self) -> int:
         """What a batch size must be a multiple of, so that a microbatch or a device's share stays whole."""
-        parts = (self.length // math.gcd(self.length, own.count) for own in self.runs if self.length % own.count == 0)
+        parts = (
+            self.length // math.gcd(self.length, own.count) for own in self.examples if self.length % own.count == 0
+        )
         return math.lcm(self.shards, *parts)
 
     @property
@@ -64,7 +66,7 @@ class Axis:
         return self.length // sharding.shard_shape(value.shape)[self.dim] if sharding else 1
 
     @property
-    def staying(self) -> int:
+    def count_not_growing(self) -> int:
         """Counts the forward convs and products that have the batch's length, but would not grow with it."""
         results = (op.outputs[0] for op in self.call.program.forward_ops() if op.name in (CONV, DOT))
         return sum(
@@ -111,25 +113,25 @@ def find(call: Call) -> Axis | None:
     for dim in range(3):
         for value in sorted(call.program.inputs, key=lambda value: -value.bytes):
             if dim < len(value.shape) and (value, dim) not in seen and not _is_key(value, dim):
-                runs, likeness = follower.follow([(value, dim)])
-                seen.update(own[:2] for own in runs if value.shape[dim] > 1)
-                reach = likeness * sum(own.bytes for own in {own.value for own in runs} - inputs)
-                given = (own for own in runs if own.value in inputs)
+                examples, likeness = follower.follow([(value, dim)])
+                seen.update(own[:2] for own in examples if value.shape[dim] > 1)
+                reach = likeness * sum(own.bytes for own in {own.value for own in examples} - inputs)
+                given = (own for own in examples if own.value in inputs)
                 first = max(given, key=lambda own: (own.value.bytes, -own.dim))
                 if (reach := reach * _LATER**first.dim) > most:
-                    best, most = (first.value, first.dim, runs), reach
+                    best, most = (first.value, first.dim, examples), reach
     if best is None:
         return None
-    value, dim, runs = best
+    value, dim, examples = best
     if value.shape[dim] == 1:  # followed only forwards, so the labels have to be found by where they lead
         others = (other for other in call.program.inputs if other.shape[: dim + 1] == value.shape[: dim + 1])
         found = (follower.follow([(other, dim)]) for other in others)
-        runs = runs.union(*(own for own, likeness in found if likeness and not own.isdisjoint(runs)))
-        like = {own.value.shape: own for own in runs}  # and the gradients by their shapes
+        examples = examples.union(*(own for own, likeness in found if likeness and not own.isdisjoint(examples)))
+        like = {own.value.shape: own for own in examples}  # and the gradients by their shapes
         made = (other for op in call.program.every_op() for other in op.outputs if other.shape in like)
-        runs = runs.union(like[other.shape]._replace(value=other) for other in made)
-    places = {own[:2] for own in runs}
-    axis = _axis(call, [at for at, own in enumerate(call.program.inputs) if (own, dim) in places], dim, runs)
+        examples = examples.union(like[other.shape]._replace(value=other) for other in made)
+    places = {own[:2] for own in examples}
+    axis = _axis(call, [at for at, own in enumerate(call.program.inputs) if (own, dim) in places], dim, examples)
     products = [op for op in call.program.forward_ops() if op.name in (CONV, DOT)]
     return axis if not products or any(op.outputs[0] in axis.dims for op in products) else None
 
@@ -154,8 +156,8 @@ def named(call: Call, option: str) -> Axis:
     return _axis(call, chosen, dim, _Follower(call.program).follow([(inputs[at], dim) for at in chosen])[0])
 
 
-def _axis(call: Call, inputs: list[int], dim: int, runs: frozenset[_Examples]) -> Axis:
-    return Axis(call, tuple(sorted(inputs, key=lambda at: -call.program.inputs[at].bytes)), dim, runs)
+def _axis(call: Call, inputs: list[int], dim: int, examples: frozenset[_Examples]) -> Axis:
+    return Axis(call, tuple(sorted(inputs, key=lambda at: -call.program.inputs[at].bytes)), dim, examples)
 
 
 def _is_key(value: Value, dim: int) -> bool:

@@ -130,7 +130,7 @@ def _traced(function: Callable[..., Any], arguments: Arguments) -> tuple[Any, St
 
 
 def _step_in(closed: Any, arguments: Arguments, is_whole: bool) -> Captured | None:
-    """The one jitted call that does the work. None if several share it, as a backbone and its head do."""
+    """The jitted call that does the work. None if a whole trace has several, such as a backbone and its head."""
     jaxpr = inner(closed)
     given = {id(var): at for at, var in enumerate(jaxpr.invars)}
     constants = dict(zip(map(id, jaxpr.constvars), closed.consts, strict=False))

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from convmagic.logs.convs import naming
-from convmagic.model.evidence import Conv, Shape
+from convmagic.model.convs import Conv, Shape, axis_labels
 from convmagic.steps.axes import links
 from convmagic.steps.call import Call
 from convmagic.steps.program import CONV, DOT, Op, Program, Role, Value
@@ -102,7 +102,7 @@ def _conv(op: Op, scope: str, repeats: int, filter_maker: Op | None) -> Conv:
         kind="forward",
         result=result,
         operands=tuple(operands),
-        dim_labels=f"{_labels(lhs, 'bf')}_{_labels(rhs, 'oi')}->{_labels(out, 'bf')}",
+        dim_labels=f"{axis_labels(lhs, 'bf')}_{axis_labels(rhs, 'oi')}->{axis_labels(out, 'bf')}",
         stride=tuple(map(int, params["window_strides"])),
         padding=tuple((int(low), int(high)) for low, high in params["padding"]),
         input_dilation=tuple(map(int, params["lhs_dilation"])),
@@ -115,11 +115,6 @@ def _conv(op: Op, scope: str, repeats: int, filter_maker: Op | None) -> Conv:
         grouped_by_vmap=bool(folded) and params["feature_group_count"] > 1 and "vmap(" in scope,
         repeats=repeats,
     )
-
-
-def _labels(spec: tuple[int, ...], letters: str) -> str:
-    names = [*letters, *map(str, range(len(spec) - 2))]
-    return "".join(name for _, name in sorted(zip(spec, names, strict=True)))
 
 
 def _fuses(conv: Op, program: Program, is_jitted: bool) -> bool:

@@ -123,18 +123,14 @@ def _decide(call: Call, retries: int) -> tuple[Variant | None, bool]:
     aim = int(fixed + (min(budget, before) - fixed) * _LESS**retries) if retries else budget
     variant = search(call, plain, aim, asks_xla=True)
     if (need := variant.need.total()) > budget:
-        _warn(shortfall(call, variant, budget))
+        least, most = sizes_apart(need, budget)
+        lead = f"convmagic.fit cannot bring this step within {most}: {call.name} needs {least} at the least."
+        _warn(f"{lead} {obstacle(variant, budget)}")
     elif variant.changes and policy.announce:
         plain, about = variant.instead_of or plain, "about " * (not variant.need.is_confirmed)
         line = f"{call.name} now needs {about}{size(need)} instead of about {size(plain.need.total())}. "
         policy.announce(f"{line}It {variant.description}, for {variant.cost}.", call, (plain, variant))
     return variant, need <= aim and not is_shared
-
-
-def shortfall(call: Call, variant: Variant, budget: int) -> str:
-    need, most = sizes_apart(variant.need.total(), budget)
-    lead = f"convmagic.fit cannot bring this step within {most}: {call.name} needs {need} at the least."
-    return f"{lead} {obstacle(variant, budget)}"
 
 
 def obstacle(variant: Variant, budget: int) -> str:

@@ -149,7 +149,7 @@ def _file_watch() -> FileWatch:
 
 
 def spare_generators(values: Iterable[Any], placeholders: bool) -> None:
-    """Stops before a generator is read, since stopping inside would end it. Only a data loader may run."""
+    """Stops before a generator is read, as stopping inside ends it. Only a loader runs, and only with real values."""
     waiting = [value for value in _reachable(values) if type(value) is GeneratorType and value.gi_frame]
     if waiting and (placeholders or any(map(_may_train_or_write, _reachable(waiting)))):
         raise Stopped("take from a generator that may train or write")

@@ -46,11 +46,11 @@ class Need:
         return replace(self, scale=plan.temporary / temporary, extra=plan.fixed - fixed, is_confirmed=True)
 
     def with_room_to_tune(self) -> "Need":
-        """Allows one more copy for autotuning a gradient's pieces. A kernel that is tried without room leaks."""
+        """Reserves one more copy of a gradient's conv. XLA leaks GPU memory if it autotunes without room."""
         return replace(self, tuning_copies=_TUNING_COPIES + any(op.backward for op in self.account.program.every_op()))
 
     def judged_by(self, larger: "Need") -> "Need":
-        """Guesses XLA's plan from that for larger pieces, taking it to exceed the account by no more than there."""
+        """Estimates XLA's memory for smaller pieces, assuming no more overhead than it had for larger ones."""
         own, other = (need.account.peak - need.account.fixed() for need in (self, larger))
         return replace(self, scale=1 + max(larger.scale - 1, 0) * other / max(own, 1), extra=larger.extra)
 

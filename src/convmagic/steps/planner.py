@@ -183,8 +183,8 @@ class Planner:
         """Returns the need as XLA's plan has it near the limit."""
         if (found := self._batch()) is None or (axis := self._axis) is None:
             return need
-        if axis.length > 1 and axis.staying:
-            said = f"{axis.staying} of its convs and products stayed at a batch of {axis.length:,} when "
+        if axis.length > 1 and axis.count_not_growing:
+            said = f"{axis.count_not_growing} of its convs and products stayed at a batch of {axis.length:,} when "
             said += f"{', '.join(found.names)} grew, so no size can be suggested. Take their size from that argument."
             self._plan = replace(self._plan, batch=replace(found, note=said))
             return need

@@ -76,7 +76,7 @@ class Value:
 class Change(NamedTuple):
     """What a rewrite has done, in the user's terms."""
 
-    words: str  # with a gap for the number
+    words: str  # a format string for the number
     number: int = 0
 
 

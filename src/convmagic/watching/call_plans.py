@@ -61,7 +61,7 @@ def of_coming_call(host: Host, call: Call, memory: int | None) -> Evidence:
 
 
 def with_prices(host: Host, report: Report) -> Report:
-    """Prices a failure's ways out. That needs only the failed program, so none of the user's Python runs."""
+    """Works out the memory and time of each fix for a failed call, without running the user's Python."""
     if (call := call_named(report.evidence.step or "")) is None or report.evidence.plan is None:
         raise CallError("JAX no longer has that program; run the cell again")
     plan = Planner(call).plan(report.evidence).plan

@@ -28,13 +28,13 @@ class ConvGuard:
         self._had_room = self._needed_cudnn = not saw_jax_start  # in an earlier compilation
         self.last_death: Evidence | None = None  # the previous kernel's, if it died for lack of room
 
-    def before_compiling(self, leave_behind: Callable[[dict[str, Any] | None], None]) -> None:
-        """`leave_behind` is given the readings that would explain a death."""
+    def before_compiling(self, save_for_a_crash: Callable[[dict[str, Any] | None], None]) -> None:
+        """`save_for_a_crash` is given the readings that would explain a death."""
         program = attempt(compilation.begin)
         free = attempt(_free_memory, program.gpu) if program and program.gpu is not None else None
         tight = free is not None and free < LEAST_ROOM
         readings = attempt(self._readings, program) if tight and program and program.text else None
-        attempt(lambda: leave_behind(_as_json(readings) if readings else None))
+        attempt(lambda: save_for_a_crash(_as_json(readings) if readings else None))
         if program is None or program.gpu is None:
             return
         # With no reading at all, only cuDNN itself can tell.

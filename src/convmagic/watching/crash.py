@@ -9,7 +9,7 @@ from convmagic import diagnosis
 from convmagic.logs.convs import matching
 from convmagic.logs.reader import read_log
 from convmagic.model import settings
-from convmagic.model.evidence import Evidence, Gpu, LogMessage, Place
+from convmagic.model.evidence import Evidence, Gpu, LogMessage, Place, Process
 from convmagic.model.gpu_memory import LIBRARIES
 from convmagic.model.messages import Fault, GpuError, LibraryFailed
 from convmagic.model.report import Report
@@ -111,4 +111,5 @@ def _last(pattern: re.Pattern[str], words: str) -> re.Match[str] | None:
 def _without_the_departed(then: Gpu, now: tuple[Gpu, ...]) -> Gpu:
     """A PID that has left the GPU may be another process's by now, so it gets no name and no kill command."""
     living = {(process.pid, process.name) for gpu in now for process in gpu.others}
-    return replace(then, others=tuple(p if (p.pid, p.name) in living else replace(p, name=None) for p in then.others))
+    others = (p if (p.pid, p.name) in living else Process(p.pid, None, p.used) for p in then.others)
+    return replace(then, others=tuple(others))

@@ -118,15 +118,6 @@ def around_call(host: Host, arguments: Collection[str]) -> Evidence:
     return replace(evidence, holders=tuple(holder for holder in holders or () if holder.name not in arguments))
 
 
-def of_now(host: Host) -> Evidence:
-    """Reads the memory and its history, for --watch. It starts no framework, and takes no GPU memory."""
-    evidence = replace(_readings(host), origin="watch")
-    history = attempt(memory_record.fullest_history, host, evidence.gpus)
-    gpu = history.gpu if history else evidence.gpu.ordinal if evidence.gpu else None
-    holders = None if gpu is None else attempt(arrays.find_holders, host, gpu)
-    return replace(evidence, framework=history.framework if history else "jax", history=history, holders=holders or ())
-
-
 def of_warnings(host: Host, log: str) -> Evidence:
     """Reads the warnings of a cell that passed. Any failure in its log is one that it got over."""
     said = read_log(log, is_live=True)
@@ -149,7 +140,7 @@ def of_cpu_start(host: Host, log: str) -> Evidence | None:
 
 
 def _with_picture(evidence: Evidence, host: Host, error: BaseException) -> Evidence:
-    """Adds the failed call's memory. One of JAX's own functions, called outside a jit, has nothing to show or fit."""
+    """Adds the failed call's memory plan. One of JAX's own functions, called outside a jit, gets none."""
     from convmagic.steps.call import failed_call  # late, since these import JAX
     from convmagic.steps.planner import Planner
 
@@ -187,7 +178,13 @@ def _with_program(evidence: Evidence, link: BaseException, request: int | None) 
 
 
 def watch_report(host: Host) -> Report:
-    evidence = of_now(host)
+    """Reads the memory and its history, for --watch. It starts no framework, and takes no GPU memory."""
+    evidence = replace(_readings(host), origin="watch")
+    history = attempt(memory_record.fullest_history, host, evidence.gpus)
+    gpu = history.gpu if history else evidence.gpu.ordinal if evidence.gpu else None
+    holders = None if gpu is None else attempt(arrays.find_holders, host, gpu)
+    framework = history.framework if history else "jax"
+    evidence = replace(evidence, framework=framework, history=history, holders=holders or ())
     return Report(evidence, notes=evidence.gaps, all_clear=checklist.summary(evidence))
 
 

@@ -1,4 +1,4 @@
-"""One file for each cause. `diagnosis` imports every file here, and asks their rules in order."""
+"""One file for each cause, and one for vague failures. `diagnosis` imports them, and asks their rules in order."""
 
 from collections.abc import Callable
 from enum import Enum, auto

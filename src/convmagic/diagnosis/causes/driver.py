@@ -68,13 +68,13 @@ _SUMMARIES = {
 
 
 @rule(Stage.SETUP, 20)
-def diagnose(evidence: Evidence) -> list[Finding]:
+def diagnose(evidence: Evidence) -> Finding | None:
     if install := evidence.install:
         if install.driver_mismatched:
             facts = (f"NVML says: {install.driver_error}",)
-            return [Finding(CAUSE, _SUMMARIES[DriverFault.STALE], facts, _for_stale(evidence), topic="gpu")]
+            return Finding(CAUSE, _SUMMARIES[DriverFault.STALE], facts, _for_stale(evidence), topic="gpu")
         if not install.gpu_count or not evidence.gpus:
-            return []  # a machine without a GPU is no problem, and a hidden GPU is a setting
+            return None  # a machine without a GPU is no problem, and a hidden GPU is a setting
         cuda = builds.installed_cuda(evidence)
         is_torchs = install.torch_cuda == 13 and (evidence.origin == "check" or evidence.framework == "torch")
         cuda = 13 if is_torchs else cuda
@@ -83,13 +83,13 @@ def diagnose(evidence: Evidence) -> list[Finding]:
             summary = f"Driver {install.driver} is too old for CUDA {cuda}, which needs {builds.OLDEST_DRIVER[cuda]}."
             summary += " This PyTorch is built for it." * is_torchs
             older = () if builds.driver_too_old(evidence, 12) else builds.use_cuda_12(evidence)
-            return [Finding(CAUSE, summary, fixes=(*older, _upgrade(evidence)), topic="gpu")]
+            return Finding(CAUSE, summary, fixes=(*older, _upgrade(evidence)), topic="gpu")
     for meaning, summary in _SUMMARIES.items():
         if (message := evidence.message(meaning)) and not evidence.message(DriverFull):
             other, how = _DOUBTS.get(meaning, (None, None))
             fixes = _fixes(meaning, evidence)
-            return [Finding(CAUSE, summary, (message.cited,), fixes, (other,) if other else (), how, "gpu")]
-    return []
+            return Finding(CAUSE, summary, (message.cited,), fixes, (other,) if other else (), how, "gpu")
+    return None
 
 
 def _fixes(meaning: Meaning, evidence: Evidence) -> tuple[Fix, ...]:

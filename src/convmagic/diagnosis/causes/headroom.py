@@ -49,7 +49,7 @@ def diagnose(evidence: Evidence) -> Finding | None:
     summary = f"JAX's pool {took} {size(memory.pool)} and {left} {free}. cuDNN needs room outside the pool."
     doubt, stop = (None if never_used else "out-of-memory"), []
     if memory.others > memory.pool:
-        by_name = any(process.known_notebook for process in memory.gpu.others)
+        by_name = any(process.notebook for process in memory.gpu.others)
         summary += f" {shared_fixes.who_holds(memory)}." if by_name else f" Other processes hold {size(memory.others)}."
         then = "Then check again." if to_come else f"Then {memory.evidence.anew}."
         doubt, stop = "gpu-contention", [shared_fixes.stop(memory.gpu.others, memory.others // 2, then)]

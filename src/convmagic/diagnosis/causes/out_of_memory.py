@@ -132,7 +132,7 @@ def _leaking(memory: JaxShortage, leak: Holder) -> Finding:
 
 
 def _oversized_plan(evidence: Evidence) -> Finding | None:
-    """For XLA's warning that a program is too big. It counts only if the log holds no other message."""
+    """For XLA's warning that a program is too big. Any failure or other warning in the log says more."""
     plan = evidence.message(Detail.PROGRAM)
     if plan is None or evidence.origin != "log" or evidence.sequel or evidence.message(Fault, Caution, PoolRefused):
         return None

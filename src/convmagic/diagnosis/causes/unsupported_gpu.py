@@ -33,28 +33,28 @@ _NEWER_GPU = Fix(
 
 
 @rule(Stage.SETUP, 30)
-def diagnose(evidence: Evidence) -> list[Finding]:
+def diagnose(evidence: Evidence) -> Finding | None:
     cuda = builds.installed_cuda(evidence)
     if cuda and (gpu := builds.gpu_too_old(evidence, cuda)):
         summary = (
             f"{gpu.name} has compute capability {gpu.capability}. "
             f"JAX's CUDA {cuda} build needs {builds.OLDEST_CAPABILITY[cuda]}."
         )
-        return [Finding(CAUSE, summary, fixes=builds.use_cuda_12(evidence), topic="gpu")]
+        return Finding(CAUSE, summary, fixes=builds.use_cuda_12(evidence), topic="gpu")
     if (gpu := builds.torch_lacks_gpu(evidence)) and (evidence.origin == "check" or evidence.framework == "torch"):
         summary = f"{gpu.name} has compute capability {gpu.capability}, and this PyTorch has no code for it."
         fix = builds.one_line(evidence, "other-build", "Install a PyTorch that covers this GPU")
-        return [Finding(CAUSE, summary, fixes=(fix,), topic="gpu")]
+        return Finding(CAUSE, summary, fixes=(fix,), topic="gpu")
     if dropped := _dropped_by_cudnn(evidence):
-        return [dropped]
+        return dropped
     message = evidence.message(WrongGpu)
     if message is None:
-        return []
+        return None
     if feature := evidence.message(WrongGpu.FEATURE):
         summary = "This GPU is too old for a number format or a kernel that the job asks for."
         is_kernel = re.search(r"(?i)triton|flash|attention|implementation", feature.quote)
         fixes = (_PLAIN_KERNELS if is_kernel else _OLDER_DTYPE, _NEWER_GPU)
-        return [Finding(CAUSE, summary, (feature.cited,), fixes, topic="gpu")]
+        return Finding(CAUSE, summary, (feature.cited,), fixes, topic="gpu")
     name = traits(evidence).name
     is_checked = evidence.framework in ("jax", "torch") and not evidence.here
     other_build = Fix(
@@ -67,17 +67,15 @@ def diagnose(evidence: Evidence) -> list[Finding]:
             "convmagic check" if is_checked else "nvidia-smi --query-gpu=name,compute_cap,driver_version --format=csv"
         ),
     )
-    return [
-        Finding(
-            CAUSE,
-            f"This build of {name} has no code that this GPU and its driver can run.",
-            (message.cited,),
-            (builds.FIND_PTXAS, other_build) if evidence.message(WrongGpu.PTXAS) else (other_build,),
-            alternatives=("driver", "library-mismatch"),
-            how_to_tell="If the build does list this GPU's capability, the driver or ptxas is too old for it.",
-            topic="gpu",
-        )
-    ]
+    return Finding(
+        CAUSE,
+        f"This build of {name} has no code that this GPU and its driver can run.",
+        (message.cited,),
+        (builds.FIND_PTXAS, other_build) if evidence.message(WrongGpu.PTXAS) else (other_build,),
+        alternatives=("driver", "library-mismatch"),
+        how_to_tell="If the build does list this GPU's capability, the driver or ptxas is too old for it.",
+        topic="gpu",
+    )
 
 
 def _dropped_by_cudnn(evidence: Evidence) -> Finding | None:

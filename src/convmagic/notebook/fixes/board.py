@@ -67,11 +67,6 @@ class Offer:
         fixes = self.report.fixes if self.report else ()
         self.withdrawn |= {fix.id for fix in fixes if fix.automatic and not isinstance(fix.action, SetVariables)}
 
-    def tell(self, status: Status | None, settings: Env) -> None:
-        self.status = status
-        if self.card:
-            self.card.tell(status, list(self.fixes(settings)), lapsed=bool(self.lapse(settings)))
-
 
 class Board:
     def __init__(self, history: FixHistory, keeping: Keeping) -> None:
@@ -137,7 +132,7 @@ class Board:
         return self.tell(offer, status)
 
     def cell_passed(self, run: CellRun) -> list[Offer]:
-        """Ends and returns the offers for this cell's failure. A later --fix would lose what it has made."""
+        """Returns this cell's offers, and ends them unless an edit removed a call. A --fix would lose its work."""
         theirs = [
             offer for offer in self if offer.report and offer.trail.failed and offer.trail.failed.is_same_cell(run)
         ]
@@ -160,4 +155,6 @@ class Board:
         return replace(standing, tone="note", headline=lapse, details=(standing.headline,), lines=None)
 
     def _retell(self, offer: Offer, status: Status | None) -> None:
-        offer.tell(status, self._history.settings())
+        offer.status, settings = status, self._history.settings()
+        if offer.card:
+            offer.card.tell(status, list(offer.fixes(settings)), lapsed=bool(offer.lapse(settings)))

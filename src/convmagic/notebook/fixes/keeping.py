@@ -82,27 +82,21 @@ class Keeping:
 
     def in_force(self, headline: str, *details: str) -> Status:
         """A status that also says what becomes of the settings at an ordinary restart."""
-        last = self._history.undoable
-        return replace(
-            self._standing(headline, details),
-            undo_restarts=not (last and (last.for_commands or last.env.keys() == {settings.FIT})),
-        )
-
-    def _standing(self, headline: str, details: tuple[str, ...]) -> Status:
-        env, can_undo = self._history.settings_in_force(), bool(self._history.undoable)
+        env, last = self._history.settings_in_force(), self._history.undoable
+        restarts = not (last and (last.for_commands or last.env.keys() == {settings.FIT}))
+        status = Status("done", headline, details, can_undo=bool(last), undo_restarts=restarts)
         if not env:
-            return Status("done", headline, details, can_undo=can_undo)
+            return status
         if self.is_kept() and not self._loads_too_late():
             kept = "It is kept for this notebook, so %load_ext convmagic applies it after a restart."
-            return Status("done", headline, (*details, kept), can_undo=can_undo, keeping="forget")
-        drops = "An ordinary restart drops the setting, unless it is kept."
+            return replace(status, details=(*details, kept), keeping="forget")
         try:
             self._place()
+            status, how = replace(status, keeping="keep"), _FIRST_CELL
         except CannotKeep as reason:
-            return Status("done", headline, (*details, f"{drops} {_cannot(reason)}"), permanent_lines(env), can_undo)
-        return Status(
-            "done", headline, (*details, f"{drops} {_FIRST_CELL}"), permanent_lines(env), can_undo, keeping="keep"
-        )
+            how = f"convmagic cannot keep it here ({reason}), so put this in the first cell:"
+        drops = f"An ordinary restart drops the setting, unless it is kept. {how}"
+        return replace(status, details=(*details, drops), lines=permanent_lines(env))
 
     def kept(self) -> Env:
         """What the next kernel will start with."""
@@ -185,7 +179,7 @@ class Keeping:
         return " ".join(said)
 
     def yield_to(self, source: str) -> None:
-        """Unsets a kept variable that this cell sets too. With both of its names set, JAX runs on the CPU."""
+        """Unsets a kept variable that this cell sets too. With its old and new name both set, JAX uses the CPU."""
         kept = next((entry.env for entry in self._history.entries if entry.fix == KEPT), {})
         for name, value in kept.items():
             is_ours = value is not None and os.environ.get(name) == value
@@ -237,10 +231,6 @@ class Keeping:
 
 def applied_line(env: Env) -> str:
     return f"In force, as kept for this notebook: {describe(env)} (%convcheck --forget ends that)."
-
-
-def _cannot(reason: CannotKeep) -> str:
-    return f"convmagic cannot keep it here ({reason}), so put this in the first cell:"
 
 
 def _claimed_in(source: str) -> set[str]:

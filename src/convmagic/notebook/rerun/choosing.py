@@ -123,7 +123,7 @@ def agreed(rerun: Rerun, options: RerunOptions) -> Rerun | None:
 
 
 def trail(log: CellLog, has_failed: bool) -> Trail:
-    """The cells that led to the running one. Those that first ran after it had passed count as below it."""
+    """The cells above the running one, taken to be those that had run before it first succeeded."""
     last = log.running
     if last is None:
         return Trail()

@@ -72,7 +72,7 @@ def _other_cells_waiting(kernel: Any) -> Iterator[None]:
 async def _run(
     kernel: Any, asker: dict[str, Any], cell: PlannedCell, is_last: bool, hear: Callable[[str], None]
 ) -> None:
-    """Runs one cell. The last writes under the card. Others write under their own, as output may be secret."""
+    """Runs one cell. Only the last one's output goes under the card, since the others' may hold secrets."""
     shell, number = kernel.shell, cell.last_run.number if cell.last_run else None
     while len(shell.history_manager.input_hist_raw) < (number or 0):  # so that it keeps the number on the page
         shell.history_manager.input_hist_raw.append("")

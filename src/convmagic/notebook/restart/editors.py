@@ -39,7 +39,7 @@ def subshells(kernel: Any) -> tuple[str, ...]:
 
 
 def revive_subshells(kernel: Any, ids: tuple[str, ...]) -> None:
-    """Recreates subshells, to which JupyterLab 4.4 and 4.5 go on sending. ipykernel before 7.4 would drop that."""
+    """Recreates the old kernel's subshells, or ipykernel before 7.4 would drop JupyterLab 4.5's widget messages."""
     manager = kernel.shell_channel_thread.manager
     module: Any = sys.modules[type(manager).__module__]
     find_socket = manager.get_shell_channel_to_subshell_socket

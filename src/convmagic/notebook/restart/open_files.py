@@ -23,7 +23,7 @@ def close() -> None:
 
 
 def flush_and_end_compressed() -> None:
-    """Also closes gzip files and the like, but for one whose owner has a finaliser that may write more."""
+    """Flushes all files, and closes compressed ones unless an owner's finaliser may still write to them."""
     files = _files()
     _call_on_each("flush", files)
     if wrappers := {id(file): file for file in files if type(file) not in _LAYERS}:

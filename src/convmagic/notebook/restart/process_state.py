@@ -56,7 +56,7 @@ def _reset_signals(ignored: list[int]) -> None:
 
 
 def _lower_limits(server: int) -> None:
-    """Lowers limits to the server's. One that is lower, or has another hard limit, may be a launcher's."""
+    """Resets the soft limits that exceed the server's. It keeps any that a launcher seems to have set."""
     import resource  # Windows has none
 
     for kind in {kind for name, kind in vars(resource).items() if name.startswith("RLIMIT_")} - {resource.RLIMIT_STACK}:

@@ -89,7 +89,7 @@ class Relay:
             descriptors = (self._pipe, theirs.fileno(), self._log, self._previous, self.server_log)
             program = (sys.executable, "-I", "-S", relay_program.__file__, *map(str, (os.getpid(), *descriptors)))
             nowhere = subprocess.DEVNULL
-            shell = subprocess.Popen(
+            subprocess.call(
                 [*_DETACHED, *program],
                 stdin=nowhere,
                 stdout=nowhere,
@@ -98,7 +98,6 @@ class Relay:
                 cwd="/",
                 start_new_session=True,  # out of reach of an interrupt, and of a kill of the kernel's group
             )
-        _thread.start_new_thread(shell.wait, ())  # waiting here would be a tenth of loading
         self._control = ours
         self._answers = relay_program.watch(ours.fileno())
         self._activity = relay_program.watch(self._pipe, ours.fileno())  # in the order that text passes them

@@ -28,7 +28,7 @@ def scans_stacking_less(program: Program) -> Iterator[Program]:
 
 
 def with_both_passes_in_one_body(program: Program) -> Program:
-    """Puts the forward pass into the gradient's body. That saves nothing yet, but the body can be rewritten."""
+    """Copies the forward pass into a cond's or a shard_map's gradient, so that one body can be rewritten."""
     return _with_pairs(program, ("cond", "shard_map"), _joined)
 
 

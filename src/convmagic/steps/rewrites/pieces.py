@@ -29,7 +29,7 @@ _REDUCERS = {
 
 
 class Margin(NamedTuple):
-    """How far a value is computed beyond the range that a piece owns, at scale 1. One side may be negative."""
+    """The overlap that a piece computes beyond its own range, at scale 1. One side may be negative."""
 
     before: Fraction = Fraction(0)
     after: Fraction = Fraction(0)
@@ -112,12 +112,9 @@ class Loop:
             )
         }
 
-    def whole_parts(self, value: Value) -> set[Part | None]:
-        """The ways in which it reads that operand."""
-        return self._reads[value]
-
     @cached_property
-    def _reads(self) -> dict[Value, set[Part | None]]:
+    def reads(self) -> dict[Value, set[Part | None]]:
+        """The ways in which it reads each operand from outside."""
         reads: dict[Value, set[Part | None]] = {}
         for op in self.ops:
             for at, value in enumerate(op.inputs):
@@ -127,7 +124,7 @@ class Loop:
 
     def run(self, size: int, count: int, sharded: Sharded | None, *operands: Any) -> list[Any]:
         """With `sharded`, each device loops over its own examples, and sums meet once, afterwards."""
-        keys = [(value, part) for value in self.operands for part in sorted(self.whole_parts(value), key=str)]
+        keys = [(value, part) for value in self.operands for part in sorted(self.reads[value], key=str)]
         arrays = {v: x if v.constant is None else jnp.asarray(x) for v, x in zip(self.operands, operands, strict=True)}
         typed = [getattr(value.aval, "sharding", None) for value in (*self.results, *self.operands)]
         explicit = next((own.mesh for own in typed if own and own.mesh.explicit_axes), None)

@@ -57,7 +57,7 @@ class Region:
 
     @cached_property
     def description(self) -> str:
-        """What is split, in the user's terms, with a gap for the number of pieces."""
+        """What is split, in the user's terms, as a format string for the number of pieces."""
         if self.width is not None:
             return "the image into {:,} tiles"
         length = min(part.length(value) for value, part in self._parts)
@@ -133,7 +133,7 @@ def _regions(
 
 
 def _stores_a_piece(op: Op, body: Program, axes: Axes) -> bool:
-    """Whether it writes a piece into what its loop carries. Whole, that is in place; split, it needs a copy."""
+    """Whether it updates a slice of its loop's carry. That is in place, and splitting would force a copy."""
     is_last = is_in_place(op, body) and len(axes.touching[op.outputs[0]]) == 1
     return is_last and op.name == "dynamic_update_slice" and op.inputs[1].bytes * 2 <= op.inputs[0].bytes
 
@@ -158,7 +158,7 @@ def _between_large_ones(axes: Axes, reached: dict[Op, Split], is_large: Callable
 
 
 def _without_whole_thresholds(axes: Axes, splits: dict[Op, Split]) -> dict[Op, Split]:
-    """Leaves out each threshold that is needed whole. It is then picked from the copy that it is compared with."""
+    """Keeps a maximum outside the loops if it is needed whole, so that its comparison sees equal rounding."""
 
     def flows(op: Op) -> bool:
         results = zip(op.outputs, splits[op].parts[len(op.inputs) :], strict=True)

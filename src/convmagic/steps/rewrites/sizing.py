@@ -78,7 +78,7 @@ class LoopCost:
         return int((self._base + self._slope * size).max())
 
     def peak_of_square(self, side: int, width: float) -> float:
-        """The peak of a tile that is cut as finely across that width, and whose results are then joined."""
+        """The peak memory of a square tile of that side, with the buffer that joins the tiles' results."""
         positions = side + self.peak(0) / max(self.peak(1) - self.peak(0), 1)
         return self.peak(side) * min(positions / width, 1) + self._results * side
 
@@ -99,7 +99,7 @@ def looped_work(goal: Goal, region: Region, body: LoopCost, size: int) -> float:
 
 
 def _easy_to_tune(goal: Goal, region: Region, bodies: Collection[LoopCost], size: int) -> int:
-    """Halves the pieces while that costs little, so that XLA has room to try its kernels. Without, it leaks."""
+    """Halves the pieces while that costs little time, since XLA leaks memory if it autotunes without room."""
 
     def work(size: int) -> float:
         return sum(looped_work(goal, region, body, size) for body in bodies)

@@ -353,7 +353,7 @@ class _Schedule:
     # The program
 
     def accounts(self, worth: float) -> Iterator[Account]:
-        """Yields it with more and more room for pieces. Keeping nothing comes last where there are many passes."""
+        """Yields it with less and less room for pieces. Keeping nothing comes last where there are many passes."""
         lowest = math.inf
         if self.most_passes <= _FEW_PASSES:
             yield self._account()
@@ -399,7 +399,7 @@ class _Schedule:
             region, (size, is_cut_again) = item.region, sizes[body]
             count = math.ceil(region.length / size)
             boundary = (
-                *(part for value in loop.operands for part in loop.whole_parts(value)),
+                *(part for value in loop.operands for part in loop.reads[value]),
                 *(loop.makers[v][1] for v in loop.results),
             )
             sharded = region.sharded if all(part is None or part.outer == 1 for part in boundary) else None
