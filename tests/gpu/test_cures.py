@@ -68,9 +68,13 @@ def test_too_big(scenario, usable):
     assert conv["operands"] == [f"f32[{batch},512,512,32]", "f32[3,3,32,512]"]
     assert "Net/Block_2/Conv_0" in report["findings"][0]["summary"]
     assert not any(fix["restart"] for fix in report["fixes"])
-    smaller = re.search(r"to about (\d+)", report["fixes"][0]["title"])[1]
-    kernel.ok(cell.replace("357", smaller) + "None")
-    scenario.note("no restart offered; that batch runs")
+    assert [fix["id"] for fix in report["fixes"][:3]] == ["recompute", "plan", "shrink"]
+    assert "is made to fit" in kernel.ok("%convcheck --fix recompute").stream("stdout")
+    assert "now needs" in kernel.ok(cell.replace("357", str(batch)) + "None", 200).stream("stdout")
+    kernel.ok("%convcheck --undo")
+    smaller = re.search(r"to about (\d+)", report["fixes"][2]["title"])[1]
+    assert kernel.ok(cell.replace("357", smaller) + "None").stream("stdout") == ""
+    scenario.note(f"the batch of {batch} runs fitted, and one of {smaller} as written")
 
 
 def test_stale_traceback(scenario, usable):
