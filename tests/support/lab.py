@@ -16,6 +16,13 @@ from support.kernel import PORTS, kernel_env, wait_for
 
 expect.set_options(timeout=60_000)
 
+OWN_PORTS = """\
+from jupyter_client.connect import LocalPortCache
+from support.kernel import PORTS
+LocalPortCache.find_available_port = lambda self, ip: next(PORTS)
+"""
+KERNEL = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"
+
 
 @contextlib.contextmanager
 def running_chromium():
@@ -37,6 +44,7 @@ def running_lab(folder, browser):
     (settings / "notification.jupyterlab-settings").write_text('{"fetchNews": "false", "checkForUpdates": false}')
     (folder / "config/labconfig").mkdir(parents=True)
     (folder / "config/labconfig/page_config.json").write_text('{"buildCheck": false}')  # which starts Node.js
+    (folder / "config/jupyter_server_config.py").write_text(OWN_PORTS)
     env = kernel_env(
         folder,
         JAX_PLATFORMS="cpu",
@@ -120,6 +128,9 @@ class Notebook:
         self.card = page.locator(".cm-live .cm-card")
         self.saved_cards = page.locator(".cm-saved")
         self.status = self.card.locator("[data-slot=status]")
+        page.wait_for_function(f"{KERNEL}?.connectionStatus === 'connected'", timeout=90_000)
+        # A page that missed the kernel's first status hears no other until it asks.
+        page.evaluate(f"() => {{ {KERNEL}.requestKernelInfo() }}")
         self.wait_until_idle()
         page.evaluate("() => jupyterapp.shell.collapseLeft?.()")
 
@@ -134,8 +145,7 @@ class Notebook:
         self.wait_until_idle()
 
     def wait_until_idle(self):
-        kernel = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"
-        self.page.wait_for_function(f"{kernel}?.status === 'idle'", timeout=90_000)
+        self.page.wait_for_function(f"{KERNEL}?.status === 'idle'", timeout=90_000)
 
     def wait_for_its_cells(self):
         """A subshell's answer makes the kernel look idle while a cell still runs."""
