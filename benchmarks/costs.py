@@ -73,18 +73,22 @@ raise fake_gpu.xla_error(message)
 """
 
 
-def in_fresh_kernels(measure, runs=RUNS):
-    results = []
-    for _ in range(runs + 1):  # the first writes the bytecode
-        with tempfile.TemporaryDirectory() as folder:
-            if measure.__name__ != "seconds":  # nvitop needs the real pynvml
-                fake_gpu.add_to_startup(Path(folder))
-            kernel = Kernel(Path(folder), fresh=True, JAX_PLATFORMS="cpu")
-            try:
-                results.append(measure(kernel))
-            finally:
-                kernel.close()
-    return statistics.median(results[1:])
+def in_a_fresh_kernel(measure):
+    with tempfile.TemporaryDirectory() as folder:
+        if measure.__name__ != "seconds":  # nvitop needs the real pynvml
+            fake_gpu.add_to_startup(Path(folder))
+        kernel = Kernel(Path(folder), fresh=True, JAX_PLATFORMS="cpu")
+        try:
+            return measure(kernel)
+        finally:
+            kernel.close()
+
+
+def print_medians(measures, runs):
+    """They take turns, since the machine's speed drifts. The first round only writes the bytecode."""
+    rounds = [[in_a_fresh_kernel(measure) for measure in measures.values()] for _ in range(runs + 1)]
+    for name, *results in zip(measures, *rounds[1:], strict=True):
+        print(f"{name:45} {statistics.median(results) * 1000:9.3f} ms", flush=True)
 
 
 def seconds_for(*cells):
@@ -168,11 +172,12 @@ def main():
         print(f"a watched step takes {watched_step():.4f} times as long")
         return
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    print_medians(
+        {line: seconds_for(TIMED.format(line)) for line in ("%load_ext convmagic", "%load_ext watermark")}, 41
+    )
     measures = {
-        "%load_ext convmagic": seconds_for(TIMED.format("%load_ext convmagic")),
         "import anywidget": seconds_for(TIMED.format("import anywidget")),
         "import nvitop": seconds_for(TIMED.format("import nvitop")),
-        "%load_ext watermark": seconds_for(TIMED.format("%load_ext watermark")),
         "a healthy cell": seconds_for("%load_ext convmagic", HEALTHY_CELL),
         "watching a small compilation": on_fake_gpu(COMPILATIONS),
         "a sample of memory, twice a second": on_fake_gpu(SAMPLES),
@@ -184,8 +189,7 @@ def main():
         "ordinary restart to ready kernel": ordinary_restart,
         "%convcheck to its first findings": check_to_first_findings,
     }
-    for name, measure in measures.items():
-        print(f"{name:45} {in_fresh_kernels(measure) * 1000:9.3f} ms", flush=True)
+    print_medians(measures, RUNS)
     logs = {"a 3 MB log": (3, "\n"), "a 30 MB log": (30, "\n"), "a 30 MB line": (30, " ")}
     for name, log in logs.items():
         print(f"reading {name:37} {log_reading(*log) * 1000:9.3f} ms", flush=True)
