@@ -30,7 +30,10 @@ def test_every_row_is_found_by_its_own_text_and_is_there_once():
 
 def test_no_two_causes_share_a_rank():
     convmagic.explain("")
-    assert len({(stage, rank) for stage, rank, _ in causes.RULES}) == len(causes.RULES) > 1
+    owners = {}
+    for stage, rank, rule in causes.RULES:
+        assert owners.setdefault((stage, rank), rule) is rule, f"{rule.__module__} repeats rank {rank} of {stage}"
+    assert len(owners) > 1
 
 
 @pytest.mark.parametrize("data", [b"\x93NUMPY" + bytes(500), bytes(100)])
