@@ -34,9 +34,9 @@ HELPERS = {
 ALL_KEPT = {"zip": True, "shelf": [1], "scratch": [], "text": "buffered", "C": "buffered in C", "gzip": b"packed"}
 STATE = """\
 import os, pathlib, resource, signal
-def target(number):
-    try: return os.readlink(f"/proc/self/fd/{number}").partition(":")[0]
-    except OSError: return None
+def inheritable(number):
+    try: return os.get_inheritable(number) and os.readlink(f"/proc/self/fd/{number}").partition(":")[0]
+    except OSError: return None  # not open, or just closed by another thread
 lines = pathlib.Path("/proc/self/status").read_text().splitlines()
 state = dict(line.split(":") for line in lines if line.startswith(("Umask", "SigBlk", "SigIgn", "SigPnd", "ShdPnd")))
 state |= {
@@ -46,7 +46,7 @@ state |= {
     "cpus": sorted(os.sched_getaffinity(0)),
     "niceness": os.nice(0),
     "folder": os.getcwd(),
-    "inheritable": sorted(target(n) for n in range(3, 256) if target(n) and os.get_inheritable(n)),
+    "inheritable": sorted(filter(None, map(inheritable, range(3, 256)))),
 }
 """
 DISTURB = """\
