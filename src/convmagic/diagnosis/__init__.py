@@ -34,15 +34,15 @@ def diagnose(evidence: Evidence, log: str = "") -> Report:
 
 
 @cache
-def _rules(stage: Stage) -> list[causes.Rule]:
+def _rules() -> list[tuple[Stage, int, causes.Rule]]:
     for file in pkgutil.iter_modules(causes.__path__):
         importlib.import_module(f"{causes.__name__}.{file.name}")
-    return [rule for own, _, rule in sorted(causes.RULES, key=lambda entry: entry[1]) if own is stage]
+    return sorted(causes.RULES, key=lambda entry: entry[1])
 
 
 def _findings(stage: Stage, evidence: Evidence) -> Iterator[Finding]:
-    for rule in _rules(stage):
-        if found := rule(evidence):
+    for own, _, rule in _rules():
+        if own is stage and (found := rule(evidence)):
             yield from found if isinstance(found, list) else [found]
 
 

@@ -13,9 +13,9 @@ from collections.abc import Callable, Iterator
 from types import TracebackType
 from typing import Any, NamedTuple
 
+from convmagic.model import settings
 from convmagic.probes import jax_private
 
-FIT_VARIABLE = "CONVMAGIC_FIT"  # model.settings has it too, but is not worth importing at the load
 SMALL = 2**24  # bytes that are not worth a reading of the machine
 _MOST_RETRIES = 3
 
@@ -119,7 +119,7 @@ def with_state(**state: Any) -> Iterator[None]:
 def current_policy() -> Policy | None:
     if _setting is None:
         return None
-    in_notebook = EVERY_CALL if _watchers and os.environ.get(FIT_VARIABLE) == "1" else None
+    in_notebook = EVERY_CALL if _watchers and os.environ.get(settings.FIT) == "1" else None
     return _setting.value or every_thread.policy or in_notebook
 
 
