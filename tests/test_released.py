@@ -81,8 +81,10 @@ def test_no_fix_id_is_gone_and_the_docs_list_them_all():
 def test_each_cause_has_its_section_in_the_docs():
     sections = re.findall(r"(?m)^## (.*)", (RELEASED.parents[1] / "docs/causes.md").read_text())
     files = Path(convmagic.__file__).parent.glob("diagnosis/causes/[a-z]*.py")
-    causes = {cause for file in files for cause in re.findall(r'CAUSE = "(.*)"', file.read_text())}
-    assert "headroom" in causes and causes - set(sections) == set()
+    causes = {file.stem: re.findall(r'CAUSE = "(.*)"', file.read_text()) for file in files}
+    assert [name for name, ids in causes.items() if not ids] == ["vague_failure"]  # which chooses among the others
+    assert causes["headroom"] == ["headroom"]
+    assert {cause for ids in causes.values() for cause in ids} - set(sections) == set()
 
 
 def test_the_command_and_its_exit_statuses(monkeypatch):
