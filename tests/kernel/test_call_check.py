@@ -531,11 +531,23 @@ def test_the_real_call_does_not_get_the_checks_trace(kernel):
     assert kernel.value("float(f(images, params['a']))") == 0
 
 
-def test_the_card_shows_an_estimate_first_and_an_interrupt_keeps_it(kernel):
-    kernel.ok("import time, jax.stages as s\nreal = s.Lowered.compile; s.Lowered.compile = lambda *_: time.sleep(60)")
+# Python drops an interrupt that lands in a finaliser, so this says when the check only waits for XLA.
+SLOW_COMPILE = """\
+import pathlib, sys, threading, time, traceback, jax.stages as s
+def slow(*_):
+    def frames(): return [f.f_code.co_name for f, _ in traceback.walk_stack(sys._current_frames()[cell_thread])]
+    while frames()[:2] != ["wait", "result"]: time.sleep(0.01)
+    pathlib.Path({!r}).touch()
+    time.sleep(60)
+cell_thread, real, s.Lowered.compile = threading.get_ident(), s.Lowered.compile, slow
+"""
+
+
+def test_the_card_shows_an_estimate_first_and_an_interrupt_keeps_it(kernel, tmp_path):
+    kernel.ok(SLOW_COMPILE.format(str(waiting := tmp_path / "waiting")))
     request = kernel.start("%convcheck conv(images, params['a'])")
     cell, summary = kernel.cells[request], "By estimate, it fits"
-    kernel.until(lambda: any(summary in card for card in cell.cards))
+    kernel.until(lambda: any(summary in card for card in cell.cards) and waiting.exists())
     kernel.manager.interrupt_kernel()
     assert kernel.finish(request).reply["ename"] == "KeyboardInterrupt"
     kernel.ok("s.Lowered.compile = real")
